@@ -1,0 +1,1 @@
+"""Data readers, metrics, models and training for visual question answering."""
