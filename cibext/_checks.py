@@ -1,0 +1,139 @@
+"""Argument checks, shared by the native ops and their plain PyTorch twins."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+MASKS += (torch.uint16, torch.uint32, torch.uint64)  # type: ignore[assignment]
+
+
+def _dense(name: str, x: Any, first: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+    if x is not first and x.device != first.device:
+        raise ValueError(f"{name} is on {x.device}, but the first argument is on {first.device}")
+
+
+def _floating(name: str, x: Any, first: Any) -> None:
+    _dense(name, x, first)
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {x.dtype}")
+
+
+def _rows(name: str, x: Any, first: Any, ranks: tuple[int, ...], layout: str) -> None:
+    _floating(name, x, first)
+    if x.dim() not in ranks or x.shape[-1] == 0:
+        raise ValueError(f"{name} must have shape {layout} with at least one feature, not {list(x.shape)}")
+
+
+def _groups(name: str, x: Any, first: Any) -> None:
+    _rows(name, x, first, (2, 3), "[G, N, D] or [N, D]")
+
+
+def _like(name: str, x: Any, other_name: str, other: Tensor) -> None:
+    _floating(name, x, other)
+    if x.shape != other.shape:
+        raise ValueError(f"{name} must have the shape of {other_name}, {list(other.shape)}, not {list(x.shape)}")
+
+
+def _mask(name: str, mask: Any, rows: Tensor) -> None:
+    if mask is None:
+        return
+    _dense(name, mask, rows)
+    if mask.dtype not in MASKS:
+        raise TypeError(f"{name} must be bool or integer (nonzero = real), not {mask.dtype}")
+    if mask.shape != rows.shape[:-1]:
+        raise ValueError(f"{name} must have shape {list(rows.shape[:-1])}, one entry a row, not {list(mask.shape)}")
+
+
+def _reduction(reduction: Any) -> None:
+    if reduction not in ("mean", "none"):
+        raise ValueError(f'reduction must be "mean" or "none", not {reduction!r}')
+
+
+def upper_bound(t: Any, mu: Any, logvar: Any, mask: Any, reduction: Any) -> None:
+    _groups("t", t, t)
+    if mu is not None:
+        _like("mu", mu, "t", t)
+    if logvar is not None:
+        _like("logvar", logvar, "t", t)
+    _mask("mask", mask, t)
+    _reduction(reduction)
+
+
+def gaussian_skl(mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask: Any, reduction: Any) -> None:
+    _groups("mu_p", mu_p, mu_p)
+    _like("mu_q", mu_q, "mu_p", mu_p)
+    if logvar_p is not None:
+        _like("logvar_p", logvar_p, "mu_p", mu_p)
+    if logvar_q is not None:
+        _like("logvar_q", logvar_q, "mu_q", mu_q)
+    _mask("mask", mask, mu_p)
+    _reduction(reduction)
+
+
+def gaussian_skl_pairs(
+    mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask_p: Any, mask_q: Any, reduction: Any
+) -> None:
+    _groups("mu_p", mu_p, mu_p)
+    _groups("mu_q", mu_q, mu_p)
+    if mu_q.shape[:-2] != mu_p.shape[:-2] or mu_q.shape[-1] != mu_p.shape[-1]:
+        raise ValueError(f"mu_q must have the groups and width of mu_p, {list(mu_p.shape)}, not {list(mu_q.shape)}")
+    if logvar_p is not None:
+        _like("logvar_p", logvar_p, "mu_p", mu_p)
+    if logvar_q is not None:
+        _like("logvar_q", logvar_q, "mu_q", mu_q)
+    _mask("mask_p", mask_p, mu_p)
+    _mask("mask_q", mask_q, mu_q)
+    _reduction(reduction)
+
+
+def token_terms(t_v: Any, t_l: Any, mask_v: Any, mask_l: Any) -> None:
+    _rows("t_v", t_v, t_v, (3,), "[B, K, d]")
+    _rows("t_l", t_l, t_v, (3,), "[B, L, d]")
+    if t_l.shape[0] != t_v.shape[0]:
+        raise ValueError(f"t_l must have the batch size of t_v, {t_v.shape[0]}, not {t_l.shape[0]}")
+    _mask("mask_v", mask_v, t_v)
+    _mask("mask_l", mask_l, t_l)
+
+
+def critic_scores(a: Any, b: Any, weight: Any, bias: Any) -> None:
+    _rows("a", a, a, (2,), "[N, H]")
+    _floating("b", b, a)
+    _floating("weight", weight, a)
+    hidden = a.shape[1]
+    if b.dim() != 2 or b.shape[1] != hidden:
+        raise ValueError(f"b must have shape [rows, {hidden}], as wide as a, not {list(b.shape)}")
+    if weight.shape != (hidden,):
+        raise ValueError(f"weight must have shape [{hidden}], not {list(weight.shape)}")
+    if bias is not None:
+        _floating("bias", bias, a)
+        if bias.numel() != 1:
+            raise ValueError(f"bias must have one element, not shape {list(bias.shape)}")
+
+
+def critic_bound(a: Any, b: Any, weight: Any, bias: Any, mask: Any, score_cap: Any) -> None:
+    critic_scores(a, b, weight, bias)
+    if b.shape[0] != a.shape[0]:
+        raise ValueError(f"b must have one row for each of the {a.shape[0]} rows of a, not {b.shape[0]}")
+    _mask("mask", mask, a)
+    if score_cap is None:
+        return
+    if isinstance(score_cap, bool) or not isinstance(score_cap, (int, float)):
+        raise TypeError(f"score_cap must be a number or None, not {type(score_cap).__name__}")
+    if not 0 < score_cap < math.inf:
+        raise ValueError(f"score_cap must be positive and finite, or None for no cap, not {score_cap}")
+
+
+def result_dtype(*inputs: Tensor | None) -> torch.dtype:
+    """float64 if any input is, else float32: the dtype of every sum and result."""
+    for x in inputs:
+        if x is not None and x.dtype == torch.float64:
+            return torch.float64
+    return torch.float32
