@@ -1,0 +1,24 @@
+"""Fused kernels for fine-tuning vision-language models with the Correlation Information Bottleneck."""
+
+from cibext import nn, reference
+from cibext.nn import CIBLoss, CIBOutput, param_groups
+from cibext.ops import club, critic_scores, gaussian_skl, gaussian_skl_pairs, infonce, jsd, l1out, mine, nwj
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CIBLoss",
+    "CIBOutput",
+    "club",
+    "critic_scores",
+    "gaussian_skl",
+    "gaussian_skl_pairs",
+    "infonce",
+    "jsd",
+    "l1out",
+    "mine",
+    "nn",
+    "nwj",
+    "param_groups",
+    "reference",
+]

@@ -1,0 +1,204 @@
+"""Stand-alone estimators of I(X; Y), with the interface and weight names of the CLUB authors' `mi_estimators.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ._base import (
+    Estimator,
+    boolean_mask,
+    check_device,
+    check_number,
+    check_range,
+    check_rows,
+    check_same_rows,
+    check_size,
+    no_autocast,
+    zero_padding,
+)
+from ._critic import AveragedMine
+from ._density import Density, negative_log_likelihood
+
+
+def _check_pairs(x: Tensor, y: Tensor, mask: Tensor | None, x_dim: int, y_dim: int) -> Tensor | None:
+    check_rows("x", x, "N", x_dim, "x_dim")
+    check_rows("y", y, "N", y_dim, "y_dim")
+    check_same_rows("y", y, "x", x)
+    return boolean_mask("mask", mask, "x", x)
+
+
+class _UpperBound(Density, Estimator):
+    _bound: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self, x_dim: int, y_dim: int, hidden_size: int, *, logvar_range: tuple[float, float] = (-1.0, 1.0)
+    ) -> None:
+        x_dim, y_dim = check_size("x_dim", x_dim), check_size("y_dim", y_dim)
+        width = check_size("hidden_size", hidden_size, minimum=2) // 2
+        super().__init__(x_dim, y_dim, width, check_range("logvar_range", logvar_range))
+        self.x_dim, self.y_dim = x_dim, y_dim
+
+    def get_mu_logvar(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and log-variance of q(y | x), both `[N, y_dim]`, for `x` of shape `[N, x_dim]`."""
+        check_rows("x", x, "N", self.x_dim, "x_dim")
+        with no_autocast(x):
+            return self._predict(x, None, frozen=False)
+
+    def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """The bound, in nats, for `x` `[N, x_dim]`, `y` `[N, y_dim]` and `mask` `[N]` (nonzero = real).
+
+        Its gradient reaches `x` and `y`, never this module's weights.
+        """
+        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        with no_autocast(x):
+            return self._bound(y, *self._predict(x, mask, frozen=True), mask)
+
+    def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """mean_i Σ_d [−(y − mu)² / exp(logvar) − logvar]: twice the log-likelihood, without its constant.
+
+        Its gradient reaches this module's weights, never `x` or `y`.
+        """
+        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        with no_autocast(x):
+            return -2 * negative_log_likelihood(y, *self._predict(x.detach(), mask, frozen=False), mask)
+
+    def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Minus `loglikeli`. Minimise it to fit q(y | x)."""
+        return -self.loglikeli(x, y, mask)
+
+
+class CLUB(_UpperBound):
+    """The CLUB upper bound, (1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)], with a learned Gaussian q.
+
+    Args:
+        x_dim: Width of `x`.
+        y_dim: Width of `y`.
+        hidden_size: The networks for q's mean and log-variance have half this many hidden units each.
+        logvar_range: Limits of q's log-variance. They must hold the log-variance of `y` given `x`.
+
+    Example:
+        >>> club = cibext.nn.CLUB(x_dim=6, y_dim=5, hidden_size=16)
+        >>> x, y = torch.randn(64, 6), torch.randn(64, 5, requires_grad=True)
+        >>> club.learning_loss(x, y).backward()  # trains q alone
+        >>> club(x, y).backward()  # trains what made x and y alone
+    """
+
+    _bound = staticmethod(ops.club)
+
+
+class L1Out(_UpperBound):
+    """The leave-one-out upper bound, mean_i [log q(y_i | x_i) − log mean_{j≠i} q(y_i | x_j)].
+
+    The arguments are those of `CLUB`.
+
+    Example:
+        >>> cibext.nn.L1Out(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
+        torch.Size([])
+    """
+
+    _bound = staticmethod(ops.l1out)
+
+
+class _LowerBound(Estimator):
+    _bound: Callable[..., Tensor]
+    _network: ClassVar[str] = "F_func"
+
+    def __init__(self, x_dim: int, y_dim: int, hidden_size: int, *, score_cap: float | None = None) -> None:
+        super().__init__()
+        self.x_dim, self.y_dim = check_size("x_dim", x_dim), check_size("y_dim", y_dim)
+        self.score_cap = None if score_cap is None else check_number("score_cap", score_cap)
+        width = check_size("hidden_size", hidden_size)
+        critic = nn.Sequential(nn.Linear(self.x_dim + self.y_dim, width), nn.ReLU(), nn.Linear(width, 1))
+        self.add_module(self._network, critic)
+
+    def _estimate(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
+        first, _, last = getattr(self, self._network)
+        check_device("x", x, "the module", first.weight)
+        weight_x, weight_y = first.weight.split([self.x_dim, self.y_dim], dim=1)
+        with no_autocast(x):
+            a = F.linear(zero_padding(x, mask).to(weight_x.dtype), weight_x, first.bias)
+            b = F.linear(zero_padding(y, mask).to(weight_y.dtype), weight_y)
+            return self._bound(a, b, last.weight.view(-1), last.bias, mask, score_cap=self.score_cap)
+
+    def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The bound, in nats, for `x` `[N, x_dim]`, `y` `[N, y_dim]` and `mask` `[N]` (nonzero = real).
+
+        Its gradient reaches `x`, `y` and the critic, so maximising it trains all three.
+        """
+        return self._estimate(x, y, _check_pairs(x, y, mask, self.x_dim, self.y_dim))
+
+    def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Minus the bound. Its gradient reaches the critic, never `x` or `y`."""
+        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        return -self._estimate(x.detach(), y.detach(), mask)
+
+
+class NWJ(_LowerBound):
+    """The NWJ lower bound, mean_i S_ii − mean_{i≠j} exp(S_ij − 1). S_ij is a two-layer critic's score of (x_i, y_j).
+
+    Args:
+        x_dim: Width of `x`.
+        y_dim: Width of `y`.
+        hidden_size: Hidden units of the critic.
+        score_cap: Scores become `cap * tanh(score / cap)`, so that exp cannot overflow; `None` for no cap.
+
+    Example:
+        >>> nwj = cibext.nn.NWJ(x_dim=6, y_dim=5, hidden_size=16)
+        >>> x, y = torch.randn(64, 6), torch.randn(64, 5)
+        >>> nwj.learning_loss(x, y).backward()  # trains the critic alone
+        >>> estimate = nwj(x, y)
+    """
+
+    _bound = staticmethod(ops.nwj)
+
+
+class InfoNCE(_LowerBound):
+    """The InfoNCE lower bound, mean_i [S_ii − logsumexp_j S_ij] + log n, which never exceeds log n.
+
+    S and the arguments are those of `NWJ`.
+
+    Example:
+        >>> bool(cibext.nn.InfoNCE(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)) < math.log(64))
+        True
+    """
+
+    _bound = staticmethod(ops.infonce)
+
+
+class MINE(_LowerBound):
+    """The MINE estimate, mean_i S_ii − log mean_{i≠j} exp S_ij. S and the arguments are those of `NWJ`.
+
+    In training mode each call updates a moving average of the second mean, which corrects the gradient's bias.
+
+    Example:
+        >>> mine = cibext.nn.MINE(6, 5, 16)
+        >>> mine.learning_loss(torch.randn(64, 6), torch.randn(64, 5)).backward()
+    """
+
+    _network = "T_func"
+
+    def __init__(self, x_dim: int, y_dim: int, hidden_size: int, *, score_cap: float | None = None) -> None:
+        super().__init__(x_dim, y_dim, hidden_size, score_cap=score_cap)
+        self.average = AveragedMine()
+
+    def _bound(self, *args: Tensor | None, score_cap: float | None) -> Tensor:  # type: ignore[override]
+        return self.average(*args, score_cap=score_cap)
+
+
+class JSD(_LowerBound):
+    """log 4 − mean_i softplus(−S_ii) − mean_{i≠j} softplus(S_ij). S and the arguments are those of `NWJ`.
+
+    This bounds twice the Jensen-Shannon divergence between true and false pairs, so it never exceeds log 4. It rises
+    with the mutual information but is no estimate of it.
+
+    Example:
+        >>> bool(cibext.nn.JSD(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)) < math.log(4))
+        True
+    """
+
+    _bound = staticmethod(ops.jsd)

@@ -1,0 +1,284 @@
+"""The Correlation Information Bottleneck regulariser."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from ._base import (
+    Estimator,
+    boolean_mask,
+    check_device,
+    check_number,
+    check_range,
+    check_rows,
+    check_same_rows,
+    check_size,
+    no_autocast,
+    widen,
+    zero_padding,
+)
+from ._critic import BOUNDS, Critic
+from ._density import Density
+from ._pairing import fold, match, split_gaussian
+
+# The first choice is the default.
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "upper": ("club", "l1out"),
+    "lower": tuple(BOUNDS),
+    "terms": ("full", "compression", "alignment", "no_lower"),
+    "scope": ("sample", "batch"),
+    "pairing": ("pooled", "matched"),
+    "density": ("unit", "learned"),
+    "normalize": (False, True),
+    "gather": (False, True),
+}
+# Options that only affect a term which `terms` leaves out.
+_IDLE = {
+    "compression": ("lower", "pairing", "gather"),
+    "alignment": ("upper", "scope"),
+    "no_lower": ("lower", "gather"),
+}
+
+
+class CIBOutput(NamedTuple):
+    """The regulariser and its four terms: scalars, the terms in nats and not scaled by beta."""
+
+    loss: Tensor
+    upper_v: Tensor
+    upper_l: Tensor
+    lower_vl: Tensor
+    skl: Tensor
+
+
+class _Side(NamedTuple):
+    """One modality's tokens and the Gaussian p(t | x) of each: `None` is centred on the token, with unit variance."""
+
+    t: Tensor
+    mask: Tensor | None
+    mu: Tensor | None = None
+    logvar: Tensor | None = None
+
+
+class CIBLoss(Estimator):
+    """The CIB regulariser of Jiang, Liu and Zheng: `loss = beta * (upper_v + upper_l - lower_vl + skl)`.
+
+    `upper_v` and `upper_l` bound from above what each modality's tokens keep of their input, `lower_vl` bounds
+    from below what the two share, and `skl` is the symmetric KL divergence between their densities. The module holds
+    the critic behind `lower_vl`: optimise it through `cibext.param_groups`.
+
+    Args:
+        visual_dim: Width of the visual tokens.
+        text_dim: Width of the text tokens; `visual_dim` by default.
+        beta: Weight of the regulariser. The attribute of this name may be changed between steps.
+        upper: `"club"` or `"l1out"`.
+        lower: `"nwj"`, `"infonce"`, `"mine"` or `"jsd"`.
+        terms: `"full"`; `"compression"`, 1.5·(upper_v + upper_l); `"alignment"`, skl − lower_vl; or `"no_lower"`.
+            A term left out has no parameters and reads 0.
+        scope: The upper bounds compare tokens within each `"sample"`, or across the `"batch"`.
+        pairing: `"pooled"` gives the critic each sample's mean tokens. `"matched"` pairs each token with its nearest
+            in the other modality and reads its halves as a mean and a standard deviation.
+        density: p(t | x) is a `"unit"` Gaussian on the token, or is `"learned"` from `x_v` and `x_l`; the fit's
+            negative log-likelihood, times beta, is then part of `loss`.
+        normalize: Layer-normalise the tokens first, without parameters.
+        hidden_dim: Width of the critic and of the density networks.
+        score_cap: Scores become `cap * tanh(score / cap)`; `None` for no cap.
+        gather: In training mode, take the critic's negatives from all `torch.distributed` ranks.
+        min_std: The least standard deviation under `pairing="matched"`.
+        visual_input_dim: Width of `x_v` under `density="learned"`; `visual_dim` by default.
+        text_input_dim: Width of `x_l` under `density="learned"`; `text_dim` by default.
+        logvar_range: Limits of the log-variance under `density="learned"`.
+
+    Example:
+        >>> cib = cibext.CIBLoss(visual_dim=64, beta=1e-4)
+        >>> t_v, t_l = torch.randn(8, 36, 64, requires_grad=True), torch.randn(8, 20, 64, requires_grad=True)
+        >>> out = cib(t_v, t_l, mask_l=torch.arange(20).expand(8, 20) < 9)
+        >>> out.loss.backward()
+    """
+
+    def __init__(
+        self,
+        visual_dim: int,
+        text_dim: int | None = None,
+        beta: float = 1e-4,
+        *,
+        upper: str = "club",
+        lower: str = "nwj",
+        terms: str = "full",
+        scope: str = "sample",
+        pairing: str = "pooled",
+        density: str = "unit",
+        normalize: bool = False,
+        hidden_dim: int = 384,
+        score_cap: float | None = 10.0,
+        gather: bool = False,
+        min_std: float = 0.01,
+        visual_input_dim: int | None = None,
+        text_input_dim: int | None = None,
+        logvar_range: tuple[float, float] = (-4.0, 4.0),
+    ) -> None:
+        super().__init__()
+        self.visual_dim = dim_v = check_size("visual_dim", visual_dim)
+        self.text_dim = dim_l = check_size("text_dim", dim_v if text_dim is None else text_dim)
+        self.beta = check_number("beta", beta, allow_zero=True)
+        self.upper, self.lower, self.terms, self.scope = upper, lower, terms, scope
+        self.pairing, self.density, self.normalize, self.gather = pairing, density, normalize, gather
+        self.min_std = check_number("min_std", min_std)
+        self.visual_input_dim = check_size("visual_input_dim", dim_v if visual_input_dim is None else visual_input_dim)
+        self.text_input_dim = check_size("text_input_dim", dim_l if text_input_dim is None else text_input_dim)
+        hidden_dim = check_size("hidden_dim", hidden_dim)
+        score_cap = None if score_cap is None else check_number("score_cap", score_cap)
+        logvar_range = check_range("logvar_range", logvar_range)
+        self._check_options()
+
+        if density == "learned":
+            self.density_v = Density(self.visual_input_dim, dim_v, hidden_dim, logvar_range)
+            self.density_l = Density(self.text_input_dim, dim_l, hidden_dim, logvar_range)
+        if terms in ("full", "alignment"):
+            pooled = pairing == "pooled"
+            widths = (dim_v, dim_l) if pooled else (dim_v // 2, dim_l // 2)
+            self.critic = Critic(*widths, hidden_dim, lower=lower, score_cap=score_cap, embed=pooled, gather=gather)
+
+        # Which of token_terms' results are the ones that these options ask for.
+        self._fused_upper = (upper, scope, density) == ("club", "sample", "unit")
+        self._fused_skl = (pairing, density) == ("pooled", "unit") and dim_v == dim_l
+        self._fused = self._fused_upper and self._fused_skl and terms == "full" and not normalize
+
+    def _check_options(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {getattr(self, name)!r}")
+        for name in _IDLE.get(self.terms, ()):
+            if getattr(self, name) != _CHOICES[name][0]:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} has no effect: terms={self.terms!r} leaves out the term it sets"
+                )
+        if self.pairing == "matched":
+            if self.visual_dim != self.text_dim or self.visual_dim % 2:
+                raise ValueError(
+                    "pairing='matched' needs equal, even widths, "
+                    f"got visual_dim={self.visual_dim} and text_dim={self.text_dim}"
+                )
+            if self.density != "unit":
+                raise ValueError("pairing='matched' reads a density from each token, so it needs density='unit'")
+
+    def extra_repr(self) -> str:
+        changed = [f"{name}={getattr(self, name)!r}" for name, c in _CHOICES.items() if getattr(self, name) != c[0]]
+        return ", ".join([f"visual_dim={self.visual_dim}, text_dim={self.text_dim}, beta={self.beta}", *changed])
+
+    def forward(
+        self,
+        t_v: Tensor,
+        t_l: Tensor,
+        mask_v: Tensor | None = None,
+        mask_l: Tensor | None = None,
+        *,
+        x_v: Tensor | None = None,
+        x_l: Tensor | None = None,
+    ) -> CIBOutput:
+        """Compute the regulariser for one batch.
+
+        Args:
+            t_v: Visual tokens, `[B, K, visual_dim]`.
+            t_l: Text tokens, `[B, L, text_dim]`.
+            mask_v: `[B, K]`, bool or integer, nonzero = real. Padding may hold anything, NaN included.
+            mask_l: `[B, L]`, likewise.
+            x_v: Under `density="learned"`, the input behind each visual token, `[B, K, visual_input_dim]`.
+            x_l: Likewise, `[B, L, text_input_dim]`.
+        """
+        check_rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
+        check_rows("t_l", t_l, "BL", self.text_dim, "text_dim")
+        if self.density == "unit" and (x_v is not None or x_l is not None):
+            raise ValueError("x_v and x_l are only read under density='learned'")
+        with no_autocast(t_v):
+            if not self._fused:
+                return self._compose(t_v, t_l, mask_v, mask_l, x_v, x_l)
+            upper_v, upper_l, skl, mean_v, mean_l, paired = ops.token_terms(t_v, t_l, mask_v, mask_l)
+            lower_vl = self.critic(mean_v, mean_l, paired)
+        return CIBOutput((upper_v + upper_l - lower_vl + skl) * self.beta, upper_v, upper_l, lower_vl, skl)
+
+    def _compose(
+        self,
+        t_v: Tensor,
+        t_l: Tensor,
+        mask_v: Tensor | None,
+        mask_l: Tensor | None,
+        x_v: Tensor | None,
+        x_l: Tensor | None,
+    ) -> CIBOutput:
+        """The loss under any options, term by term."""
+        if t_v.shape[0] != t_l.shape[0]:
+            raise ValueError(f"t_v and t_l must have the same batch size, got {t_v.shape[0]} and {t_l.shape[0]}")
+        check_device("t_l", t_l, "t_v", t_v)
+        mask_v, mask_l = boolean_mask("mask_v", mask_v, "t_v", t_v), boolean_mask("mask_l", mask_l, "t_l", t_l)
+        if self.normalize:
+            t_v = F.layer_norm(widen(zero_padding(t_v, mask_v)), (self.visual_dim,))
+            t_l = F.layer_norm(widen(zero_padding(t_l, mask_l)), (self.text_dim,))
+        visual, text, fit = _Side(t_v, mask_v), _Side(t_l, mask_l), None
+        if self.density == "learned":
+            visual, text, fit = self._fit_densities(visual, text, x_v, x_l)
+
+        upper_v = upper_l = lower_vl = skl = None
+        if self.pairing == "matched":
+            lower_vl, skl = self._matched_terms(visual, text)
+        elif self.terms != "compression":
+            if self.terms != "no_lower" or (self._fused_upper and self._fused_skl):
+                fused_v, fused_l, fused_skl, mean_v, mean_l, paired = ops.token_terms(t_v, t_l, mask_v, mask_l)
+                if self._fused_upper and self.terms != "alignment":
+                    upper_v, upper_l = fused_v, fused_l
+                if self._fused_skl:
+                    skl = fused_skl
+                if self.terms != "no_lower":
+                    lower_vl = self.critic(mean_v, mean_l, paired)
+            if skl is None:
+                skl = self._pooled_skl(visual, text)
+        if upper_v is None and self.terms != "alignment":
+            upper_v, upper_l = self._upper_bound(visual), self._upper_bound(text)
+
+        dtype = torch.promote_types(torch.promote_types(t_v.dtype, t_l.dtype), torch.float32)
+        upper_v, upper_l, lower_vl, skl = (
+            t_v.new_zeros((), dtype=dtype) if term is None else term for term in (upper_v, upper_l, lower_vl, skl)
+        )
+        total = 1.5 * (upper_v + upper_l) if self.terms == "compression" else upper_v + upper_l - lower_vl + skl
+        return CIBOutput((total if fit is None else total + fit) * self.beta, upper_v, upper_l, lower_vl, skl)
+
+    def _fit_densities(
+        self, visual: _Side, text: _Side, x_v: Tensor | None, x_l: Tensor | None
+    ) -> tuple[_Side, _Side, Tensor]:
+        if x_v is None or x_l is None:
+            raise ValueError("density='learned' needs x_v= and x_l=, the input behind each token")
+        check_rows("x_v", x_v, "BK", self.visual_input_dim, "visual_input_dim")
+        check_rows("x_l", x_l, "BL", self.text_input_dim, "text_input_dim")
+        check_same_rows("x_v", x_v, "t_v", visual.t)
+        check_same_rows("x_l", x_l, "t_l", text.t)
+        mu_v, logvar_v, fit_v = self.density_v(x_v, visual.t, visual.mask)
+        mu_l, logvar_l, fit_l = self.density_l(x_l, text.t, text.mask)
+        return _Side(visual.t, visual.mask, mu_v, logvar_v), _Side(text.t, text.mask, mu_l, logvar_l), fit_v + fit_l
+
+    def _upper_bound(self, side: _Side) -> Tensor:
+        t, mask, mu, logvar = side
+        if self.scope == "batch":
+            t = t.flatten(0, 1)
+            mask, mu, logvar = (None if part is None else part.flatten(0, 1) for part in (mask, mu, logvar))
+        return (ops.club if self.upper == "club" else ops.l1out)(t, mu, logvar, mask)
+
+    def _pooled_skl(self, visual: _Side, text: _Side) -> Tensor:
+        # Centred on the tokens under a learned density too: its means would give the tokens no gradient.
+        width = min(self.visual_dim, self.text_dim)
+        p, q = fold(visual.t, visual.logvar, width), fold(text.t, text.logvar, width)
+        return ops.gaussian_skl_pairs(*p, *q, visual.mask, text.mask)
+
+    def _matched_terms(self, visual: _Side, text: _Side) -> tuple[Tensor | None, Tensor]:
+        rows_v, rows_l, real = match(visual.t, text.t, visual.mask, text.mask)
+        mu_v, std_v = split_gaussian(rows_v, self.min_std)
+        mu_l, std_l = split_gaussian(rows_l, self.min_std)
+        skl = ops.gaussian_skl(mu_v, 2 * std_v.log(), mu_l, 2 * std_l.log(), real)
+        if self.terms == "no_lower":
+            return None, skl
+        draw_v = torch.addcmul(mu_v, std_v, torch.randn_like(std_v))
+        draw_l = torch.addcmul(mu_l, std_l, torch.randn_like(std_l))
+        return self.critic(draw_v, draw_l, real), skl

@@ -1,0 +1,61 @@
+"""Optimiser groups that let estimators learn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ._base import Estimator, check_number
+
+
+def estimator_settings(lr: float) -> dict[str, float]:
+    """The optimiser settings of estimators beside a backbone trained at `lr`.
+
+    Their gradients are scaled by beta and would vanish next to Adam's usual epsilon, and they start untrained.
+    """
+    return {"lr": 10 * lr, "eps": 1e-12, "weight_decay": 0.0}
+
+
+def estimator_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The trainable parameters of every estimator inside `model`, each once."""
+    estimators = nn.ModuleList(module for module in model.modules() if isinstance(module, Estimator))
+    return [parameter for parameter in estimators.parameters() if parameter.requires_grad]
+
+
+def param_groups(
+    model: nn.Module | Iterable[nn.Module], lr: float, *, estimator_lr: float | None = None
+) -> list[dict[str, Any]]:
+    """Groups for an Adam-like optimiser that hold every trainable parameter of `model` once.
+
+    The first group is the backbone, at `lr` and with the optimiser's other defaults. The second is every `CIBLoss`
+    and `cibext.nn` estimator inside `model`, at ten times `lr`, with epsilon 1e-12 and no weight decay. An empty
+    group is left out.
+
+    Args:
+        model: A module, or several, such as `[model, cib]`.
+        lr: The backbone's learning rate.
+        estimator_lr: Replaces the estimators' `10 * lr`.
+
+    Example:
+        >>> model, cib = torch.nn.Linear(8, 8), cibext.CIBLoss(8)
+        >>> optimizer = torch.optim.AdamW(cibext.param_groups([model, cib], lr=2e-5), weight_decay=0.01)
+        >>> [group["weight_decay"] for group in optimizer.param_groups]
+        [0.01, 0.0]
+    """
+    modules = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module or a list of them, got {type(module).__name__}")
+    lr = check_number("lr", lr, allow_zero=True)
+    settings = estimator_settings(lr)
+    if estimator_lr is not None:
+        settings["lr"] = check_number("estimator_lr", estimator_lr, allow_zero=True)
+
+    root = nn.ModuleList(modules)  # type: ignore[arg-type]
+    estimators = estimator_parameters(root)
+    taken = set(estimators)
+    backbone = [parameter for parameter in root.parameters() if parameter.requires_grad and parameter not in taken]
+    groups: list[dict[str, Any]] = [{"params": backbone, "lr": lr}, {"params": estimators, **settings}]
+    return [group for group in groups if group["params"]]
