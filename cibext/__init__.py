@@ -1,6 +1,7 @@
 """Fused kernels for fine-tuning vision-language models with the Correlation Information Bottleneck."""
 
-from cibext import nn, reference
+from cibext import backbones, nn, reference
+from cibext.backbones import attach
 from cibext.nn import CIBLoss, CIBOutput, param_groups
 from cibext.ops import club, critic_scores, gaussian_skl, gaussian_skl_pairs, infonce, jsd, l1out, mine, nwj
 
@@ -9,6 +10,8 @@ __version__ = "0.1.0"
 __all__ = [
     "CIBLoss",
     "CIBOutput",
+    "attach",
+    "backbones",
     "club",
     "critic_scores",
     "gaussian_skl",

@@ -1,0 +1,20 @@
+"""`attach` and the adapters that tell it where each model family keeps its tokens."""
+
+from ._adapter import Adapter, Features, ModuleAdapter, Tokens
+from ._attach import Handle, attach, find_handle, paused
+from ._probes import Site
+from ._registry import adapter_for, register_adapter
+
+__all__ = [
+    "Adapter",
+    "Features",
+    "Handle",
+    "ModuleAdapter",
+    "Site",
+    "Tokens",
+    "adapter_for",
+    "attach",
+    "find_handle",
+    "paused",
+    "register_adapter",
+]

@@ -1,0 +1,173 @@
+"""What an adapter says about a model family."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._probes import Probes, Site, unwrap
+
+Batch = Mapping[str, Any]
+Seen = Mapping[str, Tensor]
+
+
+class Tokens(NamedTuple):
+    """Both sides of a tap: `[B, K, d_v]`, `[B, L, d_l]` and their masks (nonzero = real; None = all real)."""
+
+    t_v: Tensor
+    t_l: Tensor
+    mask_v: Tensor | None = None
+    mask_l: Tensor | None = None
+
+
+class Features(NamedTuple):
+    """What `Adapter.run` reads from one forward pass."""
+
+    output: Any  # whatever the model returned
+    scores: Tensor  # raw scores [B, A]; token logits [B, S, vocabulary] for a generative model
+    joint: Tensor  # [B, joint_dim]
+    question: Tensor  # [B, text_dim], has not seen the image
+    vision: Tensor  # [B, visual_dim], has not seen the question
+
+
+class Adapter:
+    """Where one model family keeps its tokens, masks, joint feature and scores.
+
+    A subclass reads the widths from the model in `__init__` and keeps no reference to it. `attach` needs `taps`,
+    the two widths and `tokens`. D-VQA also needs `head`, `joint_dim`, `num_answers` and the batch keys.
+
+    Example:
+        class MyAdapter(Adapter):
+            text_mask_key = "attention_mask"
+
+            def __init__(self, model):
+                self.visual_dim = self.text_dim = model.width
+                self.taps = {"embedding": {"visual": Site("regions"), "text": Site("words")}}
+    """
+
+    taps: Mapping[str, Mapping[str, Site]]  # tap name -> the sites that `tokens` receives
+    visual_dim: int
+    text_dim: int
+    visual_mask_key: str | None = None
+    text_mask_key: str | None = None
+
+    head: Mapping[str, Site] = {}  # "joint" and "scores"
+    joint_dim: int = 0
+    num_answers: int = 0
+    generative: bool = False
+    image_keys: tuple[str, ...] = ()
+    question_keys: tuple[str, ...] = ()
+    label_keys: tuple[str, ...] = ("labels",)
+
+    _extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
+    _counts_tokens = False  # whether the model divides its loss by Trainer's num_items_in_batch
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        """Tokens and masks, from the tensors `seen` at a tap's sites and the model's arguments by name."""
+        mask_v = batch.get(self.visual_mask_key) if self.visual_mask_key else None
+        mask_l = batch.get(self.text_mask_key) if self.text_mask_key else None
+        return Tokens(seen["visual"], seen["text"], mask_v, mask_l)
+
+    def run(self, model: nn.Module, batch: Batch) -> Features:
+        """Call `model(**batch)` once and return its `Features`, with gradients, whether or not CIB is attached.
+
+        The question and vision features are masked means at the unimodal tap, or else at the embedding tap.
+
+        Example: `adapter_for(model).run(model, batch).scores`.
+        """
+        if not self.head:
+            raise ValueError(f"{type(self).__name__} names no answer head in {type(unwrap(model)).__name__}.")
+        probes = Probes(unwrap(model), {**self._separate_sites(), **self.head})
+        try:
+            probes.start()
+            output = model(**batch)
+            seen = probes.read(need_grad=False)
+        finally:
+            probes.remove()
+        t_v, t_l, mask_v, mask_l = self._separate_tokens(seen, batch)
+        scores = seen["scores"] if self.generative else seen["scores"].flatten(1)
+        return Features(output, scores, self._joint(seen, batch), _mean(t_l, mask_l), _mean(t_v, mask_v))
+
+    def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
+        """A batch whose row i has the image of row `image[i]` and the question of row `question[i]`.
+
+        Both are `[B]` index tensors; None leaves that side in place. Labels and any other keys stay in place.
+
+        Example: `adapter.recombine(batch, image=torch.randperm(batch_size))`.
+        """
+        if not (self.image_keys and self.question_keys):
+            raise ValueError(f"{type(self).__name__} does not say which inputs are the image and which the question.")
+        mixed = dict(batch)
+        for index, keys in ((image, self.image_keys), (question, self.question_keys)):
+            for key in keys:
+                value = batch.get(key)
+                # A single row, such as position ids, is shared by the whole batch.
+                if index is not None and value is not None and value.shape[0] != 1:
+                    mixed[key] = value[index.to(value.device)]
+        return mixed
+
+    def _separate_sites(self) -> Mapping[str, Site]:
+        """The latest sites at which neither side has seen the other."""
+        return self.taps.get("unimodal") or self.taps["embedding"]
+
+    def _separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        return self.tokens(seen, batch)
+
+    def _joint(self, seen: Seen, batch: Batch) -> Tensor:
+        return seen["joint"].flatten(1)
+
+    def _loss_share(self, batch: Batch) -> Tensor | None:
+        """The factor by which the model scaled its mean loss for gradient accumulation, if it did."""
+        return None
+
+
+def _mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return tokens.mean(1)
+    real = (mask != 0).unsqueeze(-1)
+    total = torch.where(real, tokens, 0).sum(1, dtype=torch.promote_types(tokens.dtype, torch.float32))
+    return (total / real.sum(1).clamp(min=1)).to(tokens.dtype)
+
+
+MaskSource = str | Callable[[Batch], Tensor | None] | None
+
+
+class ModuleAdapter(Adapter):
+    """An adapter for any model: two modules that output `[B, K, visual_dim]` and `[B, L, text_dim]`, and their masks.
+
+    A mask is the name of an argument of the model's `forward`, a function of the dict of those arguments, or None if
+    that side has no padding. The pair serves as the `"embedding"` tap.
+
+    Example:
+        adapter = ModuleAdapter(visual="regions", text="words", visual_dim=256, text_dim=256,
+                                visual_mask="region_mask", text_mask=lambda batch: batch["ids"] != 0)
+        cibext.attach(model, adapter=adapter)
+    """
+
+    def __init__(
+        self,
+        *,
+        visual: str | Site,
+        text: str | Site,
+        visual_dim: int,
+        text_dim: int | None = None,
+        visual_mask: MaskSource = None,
+        text_mask: MaskSource = None,
+    ) -> None:
+        sites = {"visual": visual, "text": text}
+        self.taps = {"embedding": {side: Site(s) if isinstance(s, str) else s for side, s in sites.items()}}
+        self.visual_dim = visual_dim
+        self.text_dim = visual_dim if text_dim is None else text_dim
+        self._masks = (visual_mask, text_mask)
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        return Tokens(seen["visual"], seen["text"], _mask(self._masks[0], batch), _mask(self._masks[1], batch))
+
+
+def _mask(source: MaskSource, batch: Batch) -> Tensor | None:
+    if not isinstance(source, str):
+        return None if source is None else source(batch)
+    if source not in batch:
+        raise ValueError(f"The mask '{source}' is not among the model's arguments: {', '.join(batch)}.")
+    return batch[source]

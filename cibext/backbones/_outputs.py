@@ -1,0 +1,69 @@
+"""Finding and changing the loss in whatever a model returns: a tensor, a mapping, a tuple or a dataclass."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _fields(output: Any) -> dict[Any, Any]:
+    if isinstance(output, Tensor):
+        return {0: output}
+    if isinstance(output, Mapping):
+        return dict(output.items())
+    if isinstance(output, (tuple, list)):
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    return dict(getattr(output, "__dict__", {}))
+
+
+def _replace(output: Any, key: Any, value: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return value
+    if isinstance(output, dict):
+        output[key] = value
+        return output
+    if isinstance(output, Mapping):
+        return {**output, key: value}
+    if hasattr(output, "_replace"):
+        return output._replace(**{key: value})
+    if isinstance(output, (tuple, list)):
+        return type(output)([*output[:key], value, *output[key + 1 :]])
+    output = copy.copy(output)
+    object.__setattr__(output, key, value)  # a dataclass may be frozen
+    return output
+
+
+def find_loss(output: Any) -> tuple[Any, Tensor | None]:
+    """The key and value of the field named "loss", or of a leading scalar where the fields have no names."""
+    fields = _fields(output)
+    if isinstance(fields.get("loss"), Tensor):
+        return "loss", fields["loss"]
+    first = fields.get(0)
+    return 0, first if isinstance(first, Tensor) and first.dim() == 0 and first.is_floating_point() else None
+
+
+def add_loss(output: Any, extra: Tensor) -> Any:
+    """`output` with `extra` added to its loss, which `find_loss` must have found."""
+    key, loss = find_loss(output)
+    assert loss is not None
+    if loss.numel() != 1:
+        raise ValueError(
+            f"The model's loss has shape {list(loss.shape)}, so the regulariser's weight would depend on how it is "
+            "reduced. Attach with add_to_loss=False and add handle.output.loss to the reduced loss."
+        )
+    return _replace(output, key, loss + extra.to(loss.device))
+
+
+def link(output: Any, extra: Tensor) -> Any:
+    """`output` with the same values, but with `extra` in its autograd graph at zero weight.
+
+    DDP and FSDP look for the parameters in use by walking back from the output. Without the link they count the
+    critic as unused, and fail when its gradient arrives.
+    """
+    for key, value in _fields(output).items():
+        if isinstance(value, Tensor) and value.requires_grad:
+            keep = torch.ones((), dtype=torch.bool, device=value.device)
+            return _replace(output, key, torch.where(keep, value, extra.to(value)))
+    return output

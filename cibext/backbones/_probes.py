@@ -1,0 +1,134 @@
+"""Reading tensors out of a forward pass with module hooks."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Site(NamedTuple):
+    """A place in a model where a tensor can be read.
+
+    `module` is a name from `model.named_modules()`. `item` picks one of several outputs by position or key (the first
+    by default). With `input=True` it picks a positional or keyword argument of the module instead.
+
+    Example: `Site("encoder.layer.3")`, `Site("language_model", "inputs_embeds", input=True)`.
+    """
+
+    module: str
+    item: int | str = 0
+    input: bool = False
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any `torch.compile`, data-parallel and PEFT wrappers."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+            model = model.module
+        elif hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()  # type: ignore[operator]
+        else:
+            return model
+
+
+class _Probe:
+    """The hook at one site.
+
+    It is an object rather than a closure, so that a deep copy or a pickle of the model gets its own. It runs no tensor
+    operation and never raises, because checkpointing replays it and `generate` may reach it without the root's hooks.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.reset(active=False)
+
+    def reset(self, active: bool) -> None:
+        self.active = active
+        self.value: Any = None
+        self.calls = 0
+        self.version: int | None = None
+        self.grad_enabled = True
+
+    def on_input(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self.active:
+            self._keep(kwargs if isinstance(self.site.item, str) else args)
+
+    def on_output(self, module: nn.Module, args: tuple, output: Any) -> None:
+        if self.active:
+            self._keep(output)
+
+    def _keep(self, value: Any) -> None:
+        item = self.site.item
+        if isinstance(value, Mapping):
+            value = value.get(item) if isinstance(item, str) else tuple(value.values())
+        if isinstance(value, (tuple, list)):
+            if isinstance(item, str):
+                value = getattr(value, item, None)
+            else:
+                value = value[item] if -len(value) <= item < len(value) else None
+        self.value = value
+        self.calls += 1
+        self.grad_enabled = torch.is_grad_enabled()
+        if not torch.compiler.is_compiling() and isinstance(value, Tensor) and not value.is_inference():
+            self.version = value._version
+
+    def read(self, need_grad: bool) -> Tensor:
+        where = f"The tap at '{self.site.module}'"
+        if self.calls == 0:
+            raise RuntimeError(
+                f"{where} did not fire in this forward pass. Either the model does not call that module, or it was "
+                "replaced after attach(): attach last, after get_peft_model and any other change to the modules."
+            )
+        if self.calls > 1:
+            raise RuntimeError(f"{where} fired {self.calls} times in one forward pass. Name a module that runs once.")
+        if not isinstance(self.value, Tensor):
+            raise TypeError(f"{where} gave {type(self.value).__name__} for item {self.site.item!r}, not a tensor.")
+        if need_grad and not self.grad_enabled:
+            raise RuntimeError(
+                f"{where} is detached: it ran under torch.no_grad() or inside a re-entrant checkpoint, so its gradient "
+                "would be lost. Use use_reentrant=False, or tap a module outside that region."
+            )
+        if not torch.compiler.is_compiling() and self.version is not None and self.version != self.value._version:
+            raise RuntimeError(f"{where} was overwritten by an in-place operation. Tap the module after it.")
+        return self.value
+
+
+class Probes:
+    """Hooks on named sites, which record only between `start` and `stop`."""
+
+    def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
+        probes = {site: _Probe(site) for site in sites.values()}
+        modules = {site: _submodule(model, site.module) for site in probes}  # fail before any hook is placed
+        self._probes = {name: probes[site] for name, site in sites.items()}
+        self._hooks = [
+            modules[site].register_forward_pre_hook(probe.on_input, with_kwargs=True)
+            if site.input
+            else modules[site].register_forward_hook(probe.on_output)
+            for site, probe in probes.items()
+        ]
+
+    def start(self) -> None:
+        for probe in self._probes.values():
+            probe.reset(active=True)
+
+    def read(self, need_grad: bool) -> dict[str, Tensor]:
+        return {name: probe.read(need_grad) for name, probe in self._probes.items()}
+
+    def stop(self) -> None:
+        for probe in self._probes.values():
+            probe.reset(active=False)
+
+    def remove(self) -> None:
+        self.stop()
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError as error:
+        raise ValueError(f"{type(model).__name__} has no module '{name}' ({error}); see named_modules().") from None

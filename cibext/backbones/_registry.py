@@ -1,0 +1,64 @@
+"""Finding a model's adapter."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ._adapter import Adapter
+from ._compact import UniterAdapter, VilbertAdapter, VLBertAdapter
+from ._decoders import DecoderAdapter
+from ._encoders import BlipAdapter, LxmertAdapter, ViltAdapter, VisualBertAdapter
+from ._probes import unwrap
+
+_DECODERS = ("Llava", "Idefics3", "SmolVLM", "Qwen2VL", "Qwen2_5_VL", "PaliGemma")
+
+# Built-in families go by class name, so that importing cibext does not import transformers.
+_ADAPTERS: dict[type | str, Callable[[Any], Adapter]] = {
+    "LxmertForQuestionAnswering": LxmertAdapter,
+    "LxmertModel": LxmertAdapter,
+    "VisualBertForQuestionAnswering": VisualBertAdapter,
+    "VisualBertModel": VisualBertAdapter,
+    "ViltForQuestionAnswering": ViltAdapter,
+    "ViltModel": ViltAdapter,
+    "BlipForQuestionAnswering": BlipAdapter,
+    "UniterForQuestionAnswering": UniterAdapter,
+    "VilbertForQuestionAnswering": VilbertAdapter,
+    "VLBertForQuestionAnswering": VLBertAdapter,
+    **{f"{family}ForConditionalGeneration": DecoderAdapter for family in _DECODERS},
+}
+
+
+def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adapter]) -> None:
+    """Make `factory(model)` the adapter of `model_class` and its subclasses, ahead of any built-in one.
+
+    Example: `register_adapter(MyModel, MyAdapter)`; `cibext.attach(MyModel())` then needs no `adapter=`.
+    """
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
+        raise TypeError(f"model_class must be a subclass of torch.nn.Module, not {model_class!r}.")
+    if not callable(factory):
+        raise TypeError("factory must be an Adapter subclass, or a function from a model to an Adapter.")
+    _ADAPTERS[model_class] = factory
+
+
+def adapter_for(model: nn.Module) -> Adapter:
+    """The adapter of `model`, looking through `torch.compile`, DDP and PEFT wrappers.
+
+    Example: `list(adapter_for(model).taps)` gives the taps that the model has.
+    """
+    model = unwrap(model)
+    for cls in type(model).__mro__:
+        factory = _ADAPTERS.get(cls) or _ADAPTERS.get(cls.__name__)
+        if factory is not None:
+            return factory(model)
+    known = ", ".join(key if isinstance(key, str) else key.__name__ for key in _ADAPTERS)
+    children = ", ".join(name for name, _ in model.named_children())
+    raise TypeError(
+        f"There is no adapter for {type(model).__name__}. Name the modules that output its visual and text tokens, "
+        "and the arguments of forward that mask them:\n\n"
+        "    adapter = cibext.backbones.ModuleAdapter(\n"
+        '        visual="image_encoder", text="text_encoder", visual_dim=768, text_dim=768,\n'
+        '        visual_mask=None, text_mask="attention_mask")\n'
+        "    cibext.attach(model, adapter=adapter)\n\n"
+        f"Its top-level modules are: {children}.\nAdapters exist for: {known}."
+    )

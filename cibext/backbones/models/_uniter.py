@@ -1,0 +1,93 @@
+"""UNITER (Chen et al., ECCV 2020): one BERT over words and regions."""
+
+import torch
+from torch import Tensor, nn
+from transformers import BertConfig
+from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.models.bert.modeling_bert import BertEncoder, BertPooler
+
+from .._compact import uniter_masks
+from ._base import EPS, AnswerClassifier, TextEmbeddings, additive, answer_head
+
+
+class UniterConfig(BertConfig):
+    """BERT's fields, `img_dim` (the region features' width) and `num_labels` (answers). The defaults are UNITER-base."""
+
+    model_type = "cibext-uniter"
+    vocab_size: int = 28996  # cased
+    img_dim: int = 2048
+
+
+class _RegionEmbeddings(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.img_linear = nn.Linear(config.img_dim, config.hidden_size)
+        self.img_layer_norm = nn.LayerNorm(config.hidden_size, EPS)
+        self.pos_linear = nn.Linear(7, config.hidden_size)
+        self.pos_layer_norm = nn.LayerNorm(config.hidden_size, EPS)
+        self.LayerNorm = nn.LayerNorm(config.hidden_size, EPS)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+
+    def forward(self, features: Tensor, boxes: Tensor, region_type: Tensor) -> Tensor:
+        regions = self.img_layer_norm(self.img_linear(features)) + self.pos_layer_norm(self.pos_linear(boxes))
+        return self.dropout(self.LayerNorm(regions + region_type))
+
+
+class _Uniter(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.embeddings = TextEmbeddings(config)
+        self.img_embeddings = _RegionEmbeddings(config)
+        self.encoder = BertEncoder(config)
+        self.pooler = BertPooler(config)
+
+    def forward(
+        self, ids: Tensor, positions: Tensor | None, features: Tensor, boxes: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        text = self.embeddings(ids, positions)
+        regions = self.img_embeddings(features, boxes, self.embeddings.token_type_embeddings(ids.new_ones(1)))
+        # The original packs each sample's real rows to the front. Attention ignores order, so masking equals that.
+        sequence = self.encoder(torch.cat([text, regions], 1), additive(mask, text))[0]
+        return sequence[:, : ids.shape[1]], sequence[:, ids.shape[1] :], self.pooler(sequence)
+
+
+class UniterForQuestionAnswering(AnswerClassifier):
+    """UNITER with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
+
+    Takes `input_ids` `[B, L]`, `img_feat` `[B, K, img_dim]` and `img_pos_feat` `[B, K, 7]` (x1, y1, x2, y2, width,
+    height and area, as fractions of the image). Padding is given by `text_mask` `[B, L]` and `visual_mask` `[B, K]`,
+    or by the original's packed `attn_masks` and `gather_index`.
+
+    Example: `UniterForQuestionAnswering(UniterConfig(num_labels=3129))(**batch).logits`.
+    """
+
+    config: UniterConfig
+    base_model_prefix = "uniter"
+    _head = "vqa_output."
+    _unused = r"(cls|feat_regress|region_classifier|itm_output|uniter\.img_embeddings\.mask_embedding)\."
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter = _Uniter(config)
+        self.vqa_output = answer_head(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        img_feat: Tensor,
+        img_pos_feat: Tensor,
+        *,
+        text_mask: Tensor | None = None,
+        visual_mask: Tensor | None = None,
+        attn_masks: Tensor | None = None,
+        gather_index: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> SequenceClassifierOutput:
+        masks = {"text_mask": text_mask, "visual_mask": visual_mask, "attn_masks": attn_masks}
+        visual, text = uniter_masks(
+            {"input_ids": input_ids, "img_feat": img_feat, "gather_index": gather_index} | masks
+        )
+        _, _, joint = self.uniter(input_ids, position_ids, img_feat, img_pos_feat, torch.cat([text, visual], 1))
+        return self._answer(self.vqa_output(joint), labels)
