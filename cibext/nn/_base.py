@@ -25,8 +25,8 @@ class Estimator(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # The buffer holds garbage in a module that was built on the meta device.
-        destination[prefix + "format_version"] = torch.full_like(self.format_version, FORMAT_VERSION)
+        if not keep_vars:  # the buffer holds garbage in a module that was built on the meta device
+            destination[prefix + "format_version"] = torch.full_like(self.format_version, FORMAT_VERSION)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # Weights saved by the CLUB authors' classes have this layout and no version.

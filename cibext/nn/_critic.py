@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,6 +41,12 @@ class AveragedMine(nn.Module):
         if self.log_mean.element_size() < 4:  # half precision would round most updates away
             self.log_mean = exact.to(self.log_mean.device)
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # A critic trained without an average, such as the CLUB authors' MINE, starts a new one.
+        if not any(key.startswith(prefix) for key in state_dict):
+            state_dict.update({prefix + name: torch.zeros_like(buffer) for name, buffer in self.named_buffers()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def forward(
         self, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None, *, score_cap: float | None
@@ -119,5 +126,5 @@ class Critic(nn.Module):
         # Not in eval mode: ranks often evaluate different numbers of batches, and would wait for each other for ever.
         if self.gather and self.training and dist.is_available() and dist.is_initialized():
             a, b, mask = gather_rows(a, b, mask)
-        bound = self.average or BOUNDS[self.lower]
+        bound = BOUNDS[self.lower] if self.average is None else self.average
         return bound(a, b, weight.view(-1), readout.bias, mask, score_cap=self.score_cap)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -33,7 +35,12 @@ class Density(nn.Module):
         low, high = self.logvar_range
         centre, reach = (low + high) / 2, (high - low) / 2
         # The slope at the centre is 1 for any range, so a wide range does not make the fit unstable.
-        return _run(self.p_mu, x, frozen), centre + reach * torch.tanh(_run(self.p_logvar, x, frozen) / reach)
+        logvar = centre + reach * torch.tanh(_run(self.p_logvar, x, frozen) / reach)
+        mu = _run(self.p_mu, x, frozen)
+        if not low <= 0 <= high:
+            # Such targets are far from unit scale. A mean that started there would drive logvar into its limit.
+            mu = mu * math.exp((high if high < 0 else low) / 2)
+        return mu, logvar
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """`mu` and `logvar`, which train only what made `x`, and the fit's loss, which trains only this module."""

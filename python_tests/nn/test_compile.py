@@ -1,0 +1,46 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+from .cases import make_batch, make_loss, name, run
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pairing": "matched", "lower": "mine", "normalize": True},
+        {"density": "learned", "upper": "l1out", "scope": "batch", "terms": "no_lower", "text_dim": 6},
+    ],
+    ids=name,
+)
+def test_one_full_graph_equals_eager_as_masks_and_sizes_change(options):
+    cib = make_loss(options)
+    twin = copy.deepcopy(cib)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(twin, fullgraph=True, backend=backend)
+    for seed, shape in enumerate([(6, 5, 4), (9, 3, 7), (5, 11, 2)]):
+        batch = make_batch(cib, *shape, padding=math.nan, seed=seed)
+        for tensor in batch.values():
+            torch._dynamo.mark_dynamic(tensor, [0, 1])
+        assert_close(run(twin, batch, compiled), run(cib, batch))
+    assert_close(twin.state_dict(), cib.state_dict())
+    assert backend.frame_count == 1
+
+
+def test_beta_can_be_switched_on_mid_run_under_autocast():
+    cib = make_loss({"beta": 0.0})
+    compiled = torch.autocast("cpu")(torch.compile(cib, fullgraph=True, backend="eager"))
+    batch = make_batch(cib)
+    assert compiled(**batch).loss == 0
+    for cib.beta in (0.1, 0.2):
+        assert_close(run(cib, batch, compiled), run(cib, batch))
