@@ -4,6 +4,7 @@ from ._adapter import Adapter, Features, ModuleAdapter, Tokens
 from ._attach import Handle, attach, find_handle, paused
 from ._probes import Site
 from ._registry import adapter_for, register_adapter
+from ._trainer import prepare_trainer
 
 __all__ = [
     "Adapter",
@@ -16,5 +17,6 @@ __all__ = [
     "attach",
     "find_handle",
     "paused",
+    "prepare_trainer",
     "register_adapter",
 ]

@@ -11,7 +11,7 @@ from ._base import EPS, AnswerClassifier, TextEmbeddings, additive, answer_head
 
 
 class UniterConfig(BertConfig):
-    """BERT's fields, `img_dim` (the region features' width) and `num_labels` (answers). The defaults are UNITER-base."""
+    """BERT's fields, `img_dim` (the region features' width) and `num_labels` (answers). Defaults: UNITER-base."""
 
     model_type = "cibext-uniter"
     vocab_size: int = 28996  # cased
