@@ -114,7 +114,7 @@ def test_the_log_variance_range_fits_scaled_targets(scale):
 
     centre = 2 * math.log(scale)
     club = CLUB(4, 4, 32, logvar_range=(centre - 5, centre + 5))
-    fit(club, draw, 400, 2e-2)
+    fit(club, draw, 800, 1e-2)
     assert club.get_mu_logvar(x)[1].mean().item() == pytest.approx(true_logvar, abs=0.1)
     assert estimate(club, draw).mean().item() == pytest.approx(4 * math.expm1(0.5), rel=0.1)
 
