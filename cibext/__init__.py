@@ -1,6 +1,6 @@
 """Fused kernels for fine-tuning vision-language models with the Correlation Information Bottleneck."""
 
-from cibext import backbones, nn, reference
+from cibext import backbones, dvqa, nn, reference
 from cibext.backbones import attach
 from cibext.nn import CIBLoss, CIBOutput, param_groups
 from cibext.ops import club, critic_scores, gaussian_skl, gaussian_skl_pairs, infonce, jsd, l1out, mine, nwj
@@ -14,6 +14,7 @@ __all__ = [
     "backbones",
     "club",
     "critic_scores",
+    "dvqa",
     "gaussian_skl",
     "gaussian_skl_pairs",
     "infonce",

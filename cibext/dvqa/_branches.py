@@ -1,0 +1,152 @@
+"""The feature perspective: two bias branches, their mix, and the debiased branch (Eq. 4 to 7)."""
+
+from collections.abc import Hashable, Iterable
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._layers import NormedLinear, check_sizes
+from ._losses import answer_loss, check_temperature, contrastive_loss
+
+
+class BranchOutput(NamedTuple):
+    """What `BiasBranches` computes. The fields of a branch that is switched off are None."""
+
+    question_logits: Tensor | None  # [B, A]
+    question_hidden: Tensor | None  # h_q, [B, d]
+    question_weight: Tensor | None  # b_q, [B]
+    vision_logits: Tensor | None
+    vision_hidden: Tensor | None
+    vision_weight: Tensor | None
+    mixing: Tensor  # [B, branches], the question's share first
+    bias: Tensor  # f_bias, [B, d]
+    debiased: Tensor  # f_c, [B, d]
+    debiased_logits: Tensor  # [B, A]
+    losses: dict[str, Tensor]  # "question", "vision", "debiased" and "contrastive"; empty without targets
+
+
+class _Branch(nn.Module):
+    """Answers from one modality alone, and says how much of what it found is bias."""
+
+    def __init__(self, input_dim: int, width: int, num_answers: int) -> None:
+        super().__init__()
+        self.first = NormedLinear(input_dim, width)
+        self.second = NormedLinear(width, width)
+        self.head = NormedLinear(width, num_answers)
+        self.detector = NormedLinear(width, 1)
+
+    def forward(self, feature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.second(self.first(feature).relu()).relu()
+        return self.head(hidden), hidden, self.detector(hidden).sigmoid()[:, 0]
+
+
+class BiasBranches(nn.Module):
+    """D-VQA's question-to-answer, vision-to-answer and debiased branches.
+
+    `forward(question, vision, joint, targets=None)` takes features [B, question_dim], [B, vision_dim] and
+    f [B, joint_dim], and soft targets [B, num_answers]. A width of None switches that branch off. For m in (q, v):
+
+        h_m = two ReLU layers on detach(feature_m)     b_m = sigmoid(linear(h_m))
+        f_bias = Σ_m softmax_m(score(b_m·h_m))·b_m·h_m     f_c = one ReLU layer on detach(f) − f_bias
+
+    h_q, h_v and f_c each have an answer head and a BCE loss. Only the contrastive loss reaches the backbone, via f.
+
+    >>> branches = BiasBranches(question_dim=8, vision_dim=6, joint_dim=8, num_answers=5)
+    >>> out = branches(torch.randn(3, 8), torch.randn(3, 6), torch.randn(3, 8), torch.rand(3, 5))
+    >>> list(out.losses)
+    ['question', 'vision', 'debiased', 'contrastive']
+    """
+
+    def __init__(
+        self,
+        *,
+        question_dim: int | None,
+        vision_dim: int | None,
+        joint_dim: int,
+        num_answers: int,
+        temperature: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_sizes(question_dim=question_dim, vision_dim=vision_dim, joint_dim=joint_dim, num_answers=num_answers)
+        check_temperature(temperature)
+        if question_dim is None and vision_dim is None:
+            raise ValueError("question_dim and vision_dim are both None, which leaves no bias branch")
+        self.temperature = temperature
+        self._widths = {"joint": joint_dim, "question": question_dim, "vision": vision_dim}
+        self.question = _Branch(question_dim, joint_dim, num_answers) if question_dim else None
+        self.vision = _Branch(vision_dim, joint_dim, num_answers) if vision_dim else None
+        self.mixer = NormedLinear(joint_dim, 1) if question_dim and vision_dim else None
+        self.debiaser = NormedLinear(joint_dim, joint_dim)
+        self.head = NormedLinear(joint_dim, num_answers)
+        add_format_version(self)
+
+    def forward(
+        self, question: Tensor | None, vision: Tensor | None, joint: Tensor, targets: Tensor | None = None
+    ) -> BranchOutput:
+        self._check(joint=joint, question=question, vision=vision)
+        dtype = self.head.weight_v.dtype  # a half-precision backbone may feed float32 branches
+        off = (None, None, None)
+        q = off if self.question is None or question is None else self.question(question.detach().to(dtype))
+        v = off if self.vision is None or vision is None else self.vision(vision.detach().to(dtype))
+
+        found = torch.stack([hidden * weight[:, None] for _, hidden, weight in (q, v) if weight is not None], dim=1)
+        mixing = found.new_ones(len(joint), 1) if self.mixer is None else self.mixer(found)[..., 0].softmax(dim=1)
+        bias = (mixing[..., None] * found).sum(dim=1)
+        debiased = self.debiaser(joint.detach().to(dtype) - bias).relu()
+        logits = self.head(debiased)
+
+        losses = {}
+        if targets is not None:
+            heads = {"question": q[0], "vision": v[0], "debiased": logits}
+            losses = {name: answer_loss(scores, targets) for name, scores in heads.items() if scores is not None}
+            losses["contrastive"] = contrastive_loss(joint, debiased, bias, self.temperature)
+        return BranchOutput(q[0], q[1], q[2], v[0], v[1], v[2], mixing, bias, debiased, logits, losses)
+
+    def _check(self, **features: Tensor | None) -> None:
+        rows = None
+        for name, feature in features.items():
+            width = self._widths[name]
+            if width is None:
+                continue
+            shape = None if feature is None else list(feature.shape)
+            rows = shape[0] if rows is None and shape else rows
+            if shape != [rows, width]:
+                raise ValueError(f"{name} must be [B, {name}_dim] = [{rows}, {width}], got {shape}")
+
+
+def mean_by_group(weights: Tensor, groups: Iterable[Hashable] | Tensor) -> dict[Hashable, float]:
+    """The mean of `weights` [N] within each of `groups` (N question types or image ids), in order of first appearance.
+
+    With b_q and question types this is the supplement's Table 2; with b_v and image ids, its Figure 3.
+
+    >>> mean_by_group(torch.tensor([0.25, 0.5, 0.75]), ["is this", "how many", "is this"])
+    {'is this': 0.5, 'how many': 0.5}
+    """
+    # Tensors hash by identity, so two equal ids would land in different groups.
+    keys = [group.item() if isinstance(group, Tensor) else group for group in groups]
+    if weights.shape != (len(keys),):
+        raise ValueError(f"weights must be [{len(keys)}], one per entry of groups, got {list(weights.shape)}")
+    members: dict[Hashable, list[float]] = {}
+    for key, weight in zip(keys, weights.tolist(), strict=True):
+        members.setdefault(key, []).append(weight)
+    return {key: fmean(values) for key, values in members.items()}
+
+
+_FORMAT_VERSION = 1
+
+
+def add_format_version(module: nn.Module) -> None:
+    """Store the state dict's version as a tensor, which safetensors keeps, and refuse a newer one before loading."""
+    module.register_buffer("format_version", torch.tensor(_FORMAT_VERSION))
+    module.register_load_state_dict_pre_hook(_refuse_newer)
+
+
+def _refuse_newer(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    version = int(state.get(prefix + "format_version", _FORMAT_VERSION))
+    if version > _FORMAT_VERSION:
+        raise ValueError(
+            f"this D-VQA state has format version {version}, but this cibext reads up to {_FORMAT_VERSION}: "
+            "upgrade cibext"
+        )

@@ -1,0 +1,108 @@
+"""D-VQA's losses, as plain functions of logits and features. All are computed in float32 or wider."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+def sample_loss(negative_logits: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
+    """The mean probability that mismatched pairs still give the original answer (Eq. 8).
+
+    `negative_logits` and the soft `targets` are [B, A]; `valid` is [B], nonzero where the row has a negative. With a_i
+    the top target answer (the first, on a tie), the loss is the mean of softmax(negative_logits_i)[a_i] over the rows
+    that are valid and have a positive target, and 0 if there is none. Other rows may hold NaN; their gradient is 0.
+
+    >>> sample_loss(torch.zeros(1, 4), torch.tensor([[0.0, 1.0, 0.3, 0.0]]))
+    tensor(0.2500)
+    """
+    _check_same_shape(negative_logits=negative_logits, targets=targets)
+    top, answer = targets.max(dim=1, keepdim=True)
+    counted = _restrict(~(top[:, 0] <= 0), valid)  # not `top > 0`, which would hide a NaN target
+    probabilities = _widen(negative_logits).where(counted[:, None], 0).softmax(dim=1)
+    return _mean_over(probabilities.gather(1, answer).masked_fill(top.isnan(), math.nan)[:, 0], counted)
+
+
+def sequence_sample_loss(negative_logits: Tensor, labels: Tensor, valid: Tensor | None = None) -> Tensor:
+    """The sample loss for a generated answer: its mean likelihood under mismatched pairs. This goes beyond the paper.
+
+    `negative_logits` is [B, S, V] and `labels` [B, S], with -100 outside the answer and not yet shifted, as in
+    transformers. The loss is the mean of Π_t softmax(negative_logits_i,t−1)[labels_i,t] over the rows that are `valid`
+    ([B]) and have an answer, and 0 if there is none. For one-token answers it equals `sample_loss`.
+
+    >>> sequence_sample_loss(torch.zeros(1, 3, 4), torch.tensor([[-100, 2, 1]]))
+    tensor(0.0625)
+    """
+    if negative_logits.dim() != 3 or labels.shape != negative_logits.shape[:2]:
+        raise ValueError(
+            "negative_logits must be [B, S, V] and labels [B, S], "
+            f"got {list(negative_logits.shape)} and {list(labels.shape)}"
+        )
+    answer = labels[:, 1:] != IGNORED_LABEL
+    counted = _restrict(answer.any(dim=1), valid)
+    # Only the answer's positions are widened: a float32 copy of all [B, S, V] logits would take gigabytes.
+    rows, steps = (answer & counted[:, None]).nonzero(as_tuple=True)
+    surprise = F.cross_entropy(_widen(negative_logits[rows, steps]), labels[rows, steps + 1].long(), reduction="none")
+    total = surprise.new_zeros(answer.shape).index_put((rows, steps), surprise).sum(dim=1)
+    return _mean_over((-total).exp(), counted)
+
+
+def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature: float = 1.0) -> Tensor:
+    """Draw the joint feature towards the debiased feature and away from the bias feature (Eq. 7).
+
+    All three are [B, d]. The loss is mean softplus((cos(joint, bias) − cos(joint, debiased)) / temperature). Nothing is
+    detached. A row of zeros, which a ReLU can give, has cosine 0 with everything and passes no gradient.
+
+    >>> x, y = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 1.0]])
+    >>> contrastive_loss(x, x, y)
+    tensor(0.3133)
+    """
+    _check_same_shape(joint=joint, debiased=debiased, bias=bias)
+    check_temperature(temperature)
+    gap = (_direction(joint) * (_direction(bias) - _direction(debiased))).sum(dim=1)
+    return F.softplus(gap / temperature).mean()
+
+
+def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Binary cross-entropy with soft targets [B, A], summed over answers and averaged over the batch."""
+    _check_same_shape(logits=logits, targets=targets)
+    logits = _widen(logits)
+    return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum") / len(logits)
+
+
+def check_temperature(temperature: float) -> None:
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, got {temperature}")
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _direction(x: Tensor) -> Tensor:
+    # An epsilon in the denominator would hand a zero row a gradient of 1/epsilon, which overflows float16.
+    x = _widen(x)
+    norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+    return x / norm.masked_fill(norm == 0, math.inf)
+
+
+def _restrict(rows: Tensor, valid: Tensor | None) -> Tensor:
+    if valid is None:
+        return rows
+    if valid.shape != rows.shape:
+        raise ValueError(f"valid must be {list(rows.shape)}, one entry per row, got {list(valid.shape)}")
+    return rows & (valid != 0)
+
+
+def _mean_over(values: Tensor, rows: Tensor) -> Tensor:
+    return values.where(rows, 0).sum() / rows.sum().clamp(min=1)
+
+
+def _check_same_shape(**tensors: Tensor) -> None:
+    shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    first, *others = shapes.values()
+    if len(first) != 2 or any(shape != first for shape in others):
+        raise ValueError(f"{' and '.join(shapes)} must be matrices of one shape, one row per sample, got {shapes}")
