@@ -242,8 +242,9 @@ class DVQA(nn.Module):
         labels = negative.batch["labels"]
         if "decoder_attention_mask" in self._adapter.label_keys:  # BLIP's labels keep their padding
             mask = negative.batch.get("decoder_attention_mask")
-            padding = labels == unwrap(self.model).config.text_config.pad_token_id if mask is None else mask == 0  #
-            type: ignore[union-attr] labels = labels.masked_fill(padding, IGNORED_LABEL)
+            config: Any = unwrap(self.model).config
+            padding = labels == config.text_config.pad_token_id if mask is None else mask == 0
+            labels = labels.masked_fill(padding, IGNORED_LABEL)
         return sequence_sample_loss(scores, labels, negative.valid)
 
 
