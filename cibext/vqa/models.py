@@ -1,0 +1,203 @@
+"""Building a backbone and its tokenizer: from a checkpoint, from a text encoder, or from nothing."""
+
+import inspect
+import pickle
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
+
+from cibext.vqa.families import FAMILIES
+from cibext.vqa.records import some
+
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERT_FIELDS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
+    *("max_position_embeddings", "type_vocab_size", "layer_norm_eps", "pad_token_id"),
+)
+_DERIVED = ("id2label", "label2id", "model_type", "architectures", "dtype", "torch_dtype", "transformers_version")
+_TEXT_ENCODERS = {"lxmert": "lxmert", "visualbert": "visual_bert", "uniter": "uniter", "vilbert": "bert"}
+
+
+def pretrained_config(model: str | None) -> dict[str, Any]:
+    """The config of a hub model or folder; empty for a bare weights file or no model."""
+    if model is None or Path(model).is_file():
+        return {}
+    if not Path(model).exists() and (Path(model).suffix in (".pt", ".pth", ".bin", ".model") or model[:1] in "./"):
+        raise FileNotFoundError(f"--model {model}: no such file or folder")
+    if not (config := PreTrainedConfig.get_config_dict(model)[0]):
+        raise ValueError(f"--model {model} has no config.json")
+    return config
+
+
+def choose_family(backbone: str | None, config: Mapping[str, Any]) -> str:
+    model_type = config.get("model_type")
+    known = next((name for name, family in FAMILIES.items() if family.model_type == model_type), None)
+    if model_type == "bert":
+        if backbone not in _TEXT_ENCODERS:
+            raise ValueError(f"--model is a text encoder: add --backbone, one of {', '.join(_TEXT_ENCODERS)}")
+    elif model_type is not None and known is None:
+        raise ValueError(
+            f"--model is a {model_type}; `cibext train` takes the answer classifiers {', '.join(FAMILIES)}"
+        )
+    if known and backbone and known != backbone:
+        raise ValueError(f"--model is a {known}, not a {backbone}")
+    if name := known or backbone:
+        return name
+    raise ValueError(f"give --model (a hub name or a folder), or --backbone, one of {', '.join(FAMILIES)}")
+
+
+def load_tokenizer(name: str | None, model: str | None, family: str, texts: Iterable[str]) -> Any:
+    """`name`'s tokenizer, or the model's, or with no model ("words") one made of the words in `texts`."""
+    if name == "words" or (name is None and model is None):
+        splitter = BertTokenizer().backend_tokenizer
+        words = {
+            word
+            for text in set(texts)
+            for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(text))
+        }
+        return BertTokenizer(vocab={word: i for i, word in enumerate([*_SPECIAL_TOKENS, *sorted(words)])})
+    source = name or (model if model and not Path(model).is_file() else FAMILIES[family].tokenizer)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) > len(tokenizer.all_special_tokens):
+        return tokenizer
+    # Given a folder without a vocabulary, transformers returns a tokenizer that knows no word.
+    if name is not None:
+        raise ValueError(f"--tokenizer {name} has no vocabulary")
+    return AutoTokenizer.from_pretrained(FAMILIES[family].tokenizer)
+
+
+def make_config(
+    name: str, base: Mapping[str, Any], overrides: Mapping[str, Any], tokenizer: Any, answers: int, dim: int | None
+) -> dict[str, Any]:
+    """The whole config: the checkpoint's, then the user's changes, then the sizes that the data decides."""
+    family = FAMILIES[name]
+    if base.get("model_type") == "bert":
+        defaults = BertConfig(**base)
+        base = {field: getattr(defaults, field) for field in _BERT_FIELDS}
+        if name == "lxmert":
+            base["l_layers"] = min(9, base.pop("num_hidden_layers"))  # type: ignore[attr-defined]
+    config = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, **base, **overrides}
+    config = {key: value for key, value in config.items() if key not in _DERIVED and not key.startswith("_")}
+    if len(tokenizer) > config["vocab_size"]:
+        raise ValueError(f"the tokenizer has {len(tokenizer):,} tokens and the model {config['vocab_size']:,}")
+    config[family.answers_field] = answers
+    if family.feature_field is not None:
+        if base.get(family.feature_field, dim) != dim:
+            message = f"--model takes {base[family.feature_field]} features a region, not {dim}"
+            warnings.warn(f"{message}: its projection of them starts from random weights", stacklevel=1)
+        config[family.feature_field] = dim
+    if name == "vlbert":
+        config |= {f"{token}_token_id": getattr(tokenizer, f"{token}_token_id") for token in ("cls", "sep", "mask")}
+        config = {"visual_scale_text_init": 1.0, "visual_scale_object_init": 1.0} | config  # at 0 it starts blind
+    if name == "updn":
+        if unknown := set(config) - set(inspect.signature(family.load_class()).parameters):
+            raise ValueError(f"--config: UpDn has no setting {some(sorted(unknown))}")
+        return config
+    if config.get("task_specific_tokens"):
+        raise ValueError("ViLBERT's task tokens are for multi-task training: use a single-task checkpoint")
+    config_class = family.load_class().config_class
+    defaults = config_class().to_dict()
+    if unknown := set(overrides) - set(defaults) - {"num_labels", *_DERIVED}:
+        warnings.warn(f"--config: {name} has no setting {some(sorted(unknown), 20)}", stacklevel=1)
+    try:
+        config_class(**config)
+    except StrictDataclassError as error:
+        raise ValueError(f"--config: {' '.join(str(error).split())}") from None
+    # Defaults are written out, so that a run keeps its shape if a later transformers changes one.
+    return {key: value for key, value in defaults.items() if key not in _DERIVED and key[0] != "_"} | config
+
+
+def new_model(name: str, config: Mapping[str, Any], source: str | None = None) -> nn.Module:
+    """A randomly initialised model, or with `source` one that holds every weight of that checkpoint that fits."""
+    cls = FAMILIES[name].load_class()
+    if name == "updn":
+        return cls(**config)
+    settings = cls.config_class(**config)
+    if source is None:
+        model = cls(settings)
+    else:
+        model = cls.from_pretrained(source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32)
+    if name == "visualbert":  # transformers gives it one linear layer, where the paper's head has two
+        width = settings.hidden_size
+        layers = (
+            nn.Linear(width, 2 * width),
+            nn.GELU(),
+            nn.LayerNorm(2 * width),
+            nn.Linear(2 * width, settings.num_labels),
+        )
+        model.cls = nn.Sequential(*layers)
+        for linear in layers[0], layers[3]:
+            nn.init.normal_(linear.weight, std=settings.initializer_range)
+            nn.init.zeros_(linear.bias)
+    return model
+
+
+def initial_model(name: str, config: Mapping[str, Any], source: str | None) -> nn.Module:
+    """The model that training starts from."""
+    model_type = pretrained_config(source).get("model_type")
+    if model_type not in (None, "bert") and name != "updn":
+        return new_model(name, config, source)
+    model: Any = new_model(name, config)
+    if model_type == "bert":
+        _copy_text_encoder(BertModel.from_pretrained(source), model.get_submodule(_TEXT_ENCODERS[name]))
+    elif source is not None:
+        state = read_weights(Path(source) if Path(source).is_file() else Path(source) / "model.safetensors")
+        if hasattr(model, "load_original"):
+            model.load_original(state)
+        else:
+            load_weights(model, state, source)
+    return model
+
+
+def _copy_text_encoder(bert: nn.Module, target: nn.Module) -> None:
+    """Copies the embeddings and as many of the first layers as `target` has."""
+    own = target.state_dict()
+    state = {key: value for key, value in bert.state_dict().items() if key in own}
+    if unfit := [key for key, value in state.items() if value.shape != own[key].shape]:
+        raise ValueError(f"--config changes the shape of the text encoder's {some(unfit, 2)}")
+    for table in ("token_type_embeddings", "position_embeddings"):  # as VisualBERT starts its visual tables
+        if f"embeddings.visual_{table}.weight" in own:
+            state[f"embeddings.visual_{table}.weight"] = state[f"embeddings.{table}.weight"]
+    target.load_state_dict(state, strict=False)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise ValueError(f"{path} is damaged, or holds more than weights: {str(error).splitlines()[:1]}") from None
+
+
+def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"{source} does not fit the model: {' '.join(str(error).split())[:400]}") from None
+
+
+def load_word_vectors(model: Any, tokenizer: Any, path: Path) -> int:
+    """Copies GloVe-style lines (a word, then its numbers) into UpDn's word table. Returns how many words it found."""
+    table, vocabulary, found = model.w_emb.emb.weight.detach(), tokenizer.get_vocab(), 0
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            word, _, rest = line.partition(" ")
+            if word in vocabulary and re.match(r"[-\d]", rest):  # some GloVe entries are several words
+                try:
+                    table[vocabulary[word]] = torch.tensor([float(value) for value in rest.split()]).view(
+                        table.shape[1]
+                    )
+                except (ValueError, RuntimeError):
+                    raise ValueError(f"{path}, line {number}: expected a word and {table.shape[1]} numbers") from None
+                found += 1
+    if not found:
+        raise ValueError(f"{path} has a vector for none of the questions' words")
+    return found

@@ -1,0 +1,206 @@
+import itertools
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from cibext.cli import main
+from cibext.vqa import Prediction, Question, normalize_answer, read_predictions, read_questions, score
+from cibext.vqa.answers import soft_targets
+
+from .files import answered, asked, write
+
+
+def question(question_id, answers="yes", image_id=1, **more):
+    answers = (answers,) * 10 if isinstance(answers, str) else tuple(answers)
+    return Question(question_id=question_id, image_id=image_id, answers=answers, **more)
+
+
+def predicted(questions, answers):
+    return [
+        Prediction(question_id=q.question_id, image_id=q.image_id, answer=a)
+        for q, a in zip(questions, answers, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def sample(shared_data):
+    folder = shared_data / "vqa_v2_sample"
+    return folder, read_questions(folder / "annotations.json", questions=folder / "questions.json")
+
+
+@pytest.mark.parametrize("name", ["plain", "capitalised"])
+def test_equals_the_official_evaluator_on_every_real_question(sample, name):
+    folder, questions = sample
+    official = json.loads((folder / f"official_{name}.json").read_text())
+    result = score(questions, read_predictions(folder / f"predictions_{name}.json"), per_question=True)
+    assert {str(row["question_id"]): round(row["accuracy"], 4) for row in result["per_question"]} == official["evalQA"]
+    assert result["accuracy"] == pytest.approx(official["accuracy"]["overall"], abs=5e-5)
+    assert result["per_answer_type"] == pytest.approx(official["accuracy"]["perAnswerType"], abs=5.1e-5)
+    assert result["per_question_type"] == pytest.approx(official["accuracy"]["perQuestionType"], abs=5.1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "expected"), [("capitalised", "normalized", 87.14), ("plain", "dvqa", 88.45)]
+)
+def test_named_variants_on_real_questions(sample, name, metric, expected):
+    folder, questions = sample
+    result = score(questions, read_predictions(folder / f"predictions_{name}.json"), metric=metric)
+    assert round(result["accuracy"], 2) == expected
+
+
+def test_normalisation_has_the_evaluators_quirks():
+    cases = {
+        **{"3.5": "3.5", "5.": "5", ".5": ".5", "1,000": "1000", "1,2": "12", "t-shirt": "t shirt", "10:30": "10:30"},
+        **{"1,000 t-shirt": "1000 tshirt", "a-b - c": "ab c", "red,blue": "red blue", "u.s.a.": "usa", "A": ""},
+        **{"none": "0", "dont": "don't", "Im": "im", "somebody'd": "somebodyd", "couldnt've": "couldn't've"},
+        **{"shes": "shes", "couldntve": "couldntve", "x" + "." * 33: "x."},
+    }
+    assert {text: normalize_answer(text) for text in cases} == cases
+
+
+def test_accuracy_equals_the_literal_leave_one_out_mean():
+    rng = random.Random(0)
+    for _ in range(200):
+        humans = rng.choices("xyz", k=rng.randint(2, 12))
+        literal = [min(1, (humans[:i] + humans[i + 1 :]).count("x") / 3) for i in range(len(humans))]
+        questions = [question(1, humans)]
+        assert score(questions, predicted(questions, "x"))["accuracy"] == pytest.approx(
+            100 * sum(literal) / len(humans)
+        )
+
+
+def test_the_default_metric_follows_the_data():
+    single, soft = [question(1, ["Left  Lung"])], [question(1, (), soft_scores={"cat": 0.6})]
+    assert score(single, predicted(single, ["left lung "]))["accuracy"] == 100
+    assert score(soft, predicted(soft, ["cat"]))["accuracy"] == 60
+    for questions, metric, message in (
+        ([*single, question(2)], None, "choose --metric"),
+        (soft, "official", "no human answers"),
+        ([question(1, ())], None, "no answer to score against"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            score(questions, predicted(questions, "a" * len(questions)), metric=metric)
+
+
+def test_soft_targets():
+    votes = question(1, ["T-shirt"] * 6 + ["top"] * 3 + ["vest"])
+    assert soft_targets(votes) == pytest.approx({"t-shirt": 1, "top": 0.9, "vest": 0.3})
+    assert soft_targets(votes, thirds=True) == pytest.approx({"t-shirt": 1, "top": 1, "vest": 1 / 3})
+    assert soft_targets(question(1, ["Yes"])) == {"yes": 1}
+
+
+def test_missing_repeated_and_unknown_ids_are_all_reported():
+    questions = [question(1), question(2)]
+    predictions = [Prediction(question_id=id_, answer="yes") for id_ in (1, "1", 3)]
+    with pytest.raises(ValueError, match=r"1 missing \(2\).*1 repeated \(1\).*1 unknown \(3\)"):
+        score(questions, predictions)
+    result = score(questions, predictions[1:], allow_missing=True, allow_unknown=True)
+    assert (result["accuracy"], result["missing"], result["unknown"]) == (50, 1, 1)
+
+
+def test_consensus_equals_counting_subsets():
+    rng, questions, answers, groups = random.Random(1), [], [], []
+    for image in range(30):
+        groups.append([rng.random() < 0.7 for _ in range(rng.randint(3, 5))])
+        for i, right in enumerate(groups[-1]):
+            link = {"original_id": 0, "perturbation": "rephrasing"} if i else {}
+            questions.append(question(i, ["x"] + ["y"] * 9, image, **link))  # 30% accuracy counts as correct
+            answers.append("x" if right else "z")
+    result = score(questions, predicted(questions, answers))
+    for k in range(1, 5):
+        subsets = [list(map(all, itertools.combinations(group, k))) for group in groups if len(group) >= k]
+        assert result["consensus"][str(k)] == pytest.approx(100 * sum(sum(s) / len(s) for s in subsets) / len(subsets))
+        assert result["consensus_groups"][str(k)] == len(subsets)
+    assert result["original_accuracy"] == pytest.approx(sum(group[0] for group in groups))
+
+
+def run_score(capsys, **flags):
+    arguments = [text for name, value in flags.items() for text in ("--" + name.replace("_", "-"), str(value))]
+    assert main(["score", *arguments]) == 0
+    table = capsys.readouterr().out
+    assert main(["score", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out), table
+
+
+def results(path, *rows):
+    return write(path, [dict(zip(("question_id", "answer", "image_id"), row, strict=False)) for row in rows])
+
+
+def test_p2_pairs_and_merged_groups(tmp_path, capsys):
+    perturbed = [
+        answered(10, 1, "yes", original_id=1, perturbation="syn"),
+        answered(11, 1, "no", original_id=1, perturbation="ant"),
+    ]
+    result, table = run_score(
+        capsys,
+        annotations=write(tmp_path / "a.json", {"annotations": perturbed}),
+        predictions=results(tmp_path / "p.json", (10, "yes"), (11, "yes")),
+        original_annotations=write(tmp_path / "oa.json", [answered(1, 1, "yes"), answered(2, 1, "no")]),
+        original_predictions=results(tmp_path / "op.json", (1, "yes"), (2, "yes")),
+    )
+    assert (result["original_accuracy"], result["perturbed_accuracy"]) == (100, 50)
+    assert result["consensus"] == {"1": 75, "2": 50}
+    assert result["consensus_merged"] == pytest.approx({"1": 200 / 3, "2": 100 / 3})
+    assert result["consensus_per_perturbation"] == {"ant": {"1": 50, "2": 0}, "syn": {"1": 100, "2": 100}}
+    assert "CS(2)" in table
+
+
+@pytest.mark.parametrize(
+    ("benchmark_name", "truth", "guesses", "kinds", "not_both"),
+    [
+        ("iv-vqa", ("2", "2"), [("2", "2"), ("2", "5"), ("5", "2"), ("5", "5"), ("5", "6")], [20, 20, 20, 0], 80),
+        ("cv-vqa", ("3", "2"), [("3", "2"), ("3", "3"), ("5", "4"), ("many", "2"), ("3", "many")], [20, 20, 0, 0], 80),
+    ],
+)
+def test_both_definitions_of_flips(tmp_path, capsys, benchmark_name, truth, guesses, kinds, not_both):
+    images = [f"{i:012}_{7:012}" for i in range(6)]  # the last edit has no original
+    after = [(i, guess[1], images[i]) for i, guess in enumerate([*guesses, ("", "0")])]
+    result, table = run_score(
+        capsys,
+        benchmark=benchmark_name,
+        annotations=write(tmp_path / "a.json", [answered(i, image, truth[1]) for i, image in enumerate(images)]),
+        predictions=results(tmp_path / "p.json", *after),
+        original_annotations=write(tmp_path / "oa.json", [answered(i, i, truth[0]) for i in range(5)]),
+        original_predictions=results(tmp_path / "op.json", *((i, guess[0]) for i, guess in enumerate(guesses))),
+    )
+    assert list(result["answer_flips_by_kind"].values()) == kinds
+    assert (result["answer_flips"], result["not_both_correct"], result["unpaired"]) == (sum(kinds), not_both, 1)
+    assert "answer flips" in table
+
+
+def test_a_repeated_question_id_needs_the_image():
+    questions = [question(1, image_id=1), question(1, image_id=2)]
+    with pytest.raises(ValueError, match="need an image_id"):
+        score(questions, [Prediction(question_id=1, answer="yes")] * 2)
+    joined = [Prediction(question_id="1-1", answer="yes"), Prediction(question_id="1-2", answer="no")]
+    assert score(questions, joined)["accuracy"] == 50
+
+
+def test_vqa_ce_subsets(tmp_path, capsys):
+    result, _ = run_score(
+        capsys,
+        annotations=write(tmp_path / "a.json", [answered(i, 1, "yes") for i in range(5)]),
+        questions=write(tmp_path / "q.json", [asked(i, 1) for i in range(5)]),
+        predictions=results(tmp_path / "p.json", *enumerate(["yes", "no", "no", "yes", "yes"])),
+        counterexamples=write(tmp_path / "c.json", [0, 1]),
+        hard=write(tmp_path / "h.json", [2]),
+    )
+    assert (result["accuracy"], result["subsets"]) == (60, {"counterexamples": 50, "hard": 0, "easy": 100})
+
+
+def test_vqa_rad_is_scored_on_the_split_that_was_predicted(shared_data, tmp_path, capsys):
+    path = shared_data / "vqa_rad" / "VQA_RAD_Dataset_Public.json"
+    always_no = results(tmp_path / "p.json", *((q.question_id, "no") for q in read_questions(path, split="test")))
+    result, _ = run_score(capsys, annotations=path, predictions=always_no)
+    assert (round(result["accuracy"], 1), result["split"], result["consensus_groups"]["2"]) == (29.5, "test", 127)
+
+
+def test_scoring_needs_no_optional_package(tmp_path):
+    arguments = ["score", "--annotations", str(write(tmp_path / "a.json", [answered(1, 1, "yes")]))]
+    arguments += ["--predictions", str(results(tmp_path / "p.json", (1, "yes")))]
+    blocked = ["accelerate", "h5py", "matplotlib", "PIL", "sklearn", "tqdm", "transformers"]
+    code = f"import sys; sys.modules |= dict.fromkeys({blocked}); from cibext.cli import main; exit(main({arguments}))"
+    assert "100.00" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
