@@ -117,6 +117,9 @@ class Adapter:
     def _joint(self, seen: Seen, batch: Batch) -> Tensor:
         return seen["joint"].flatten(1)
 
+    def _has_image(self, batch: Batch) -> bool:
+        return True
+
     def _loss_share(self, batch: Batch) -> Tensor | None:
         """The factor by which the model scaled its mean loss for gradient accumulation, if it did."""
         return None

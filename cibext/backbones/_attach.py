@@ -113,11 +113,13 @@ class Handle:
             self._probes.stop()
 
         tokens = self._tokens(seen, batch)
+        telling = self.adapter._has_image(batch)  # a text-only batch says nothing of what the tap can reach
+        first = first and telling
         if first:
             for name, site in self._sites.items():
                 if not site.input and name != "mask" and not name.startswith(_INPUT):
                     _checks.check_attached(seen[name], unwrap(model).get_submodule(site.module), site.module)
-        if first or torch.compiler.is_compiling():
+        if first or (telling and torch.compiler.is_compiling()):
             _checks.check_trainable(tokens, self._tap, self.cib)
         inputs = {name.removeprefix(_INPUT): value for name, value in seen.items() if name.startswith(_INPUT)}
         if inputs:

@@ -83,6 +83,10 @@ class DecoderAdapter(Adapter):
         last = (prompt * torch.arange(prompt.shape[1], device=prompt.device)).argmax(1)
         return seen["joint"][torch.arange(len(last), device=last.device), last]
 
+    def _has_image(self, batch: Batch) -> bool:
+        keys = ("pixel_values", "pixel_values_videos", "image_hidden_states", "mm_encoder_outputs")
+        return any(batch.get(key) is not None for key in keys)
+
     def _loss_share(self, batch: Batch) -> Tensor | None:
         total, labels = batch.get("num_items_in_batch"), batch.get("labels")
         if total is None or labels is None:

@@ -177,3 +177,22 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same(actual, expected, *, rtol=1e-4):
+    """Dicts of tensors agree, relative to the largest entry of all (some gradients are zero but for rounding)."""
+    assert actual.keys() == expected.keys()
+    scale = max(value.abs().max().item() for value in expected.values())
+    assert scale > 0
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=scale * rtol / 10)
+
+
+def received(handle, model, batch):
+    """The positional and keyword arguments that the loss gets in one forward pass."""
+    calls = []
+    hook = handle.cib.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    torch.manual_seed(1)  # ViLT draws its patches
+    model(**batch)
+    hook.remove()
+    (call,) = calls
+    return call

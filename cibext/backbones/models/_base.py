@@ -52,6 +52,10 @@ class AnswerClassifier(PreTrainedModel):
             warnings.warn(f"The checkpoint has no fitting weights for {_some(fresh)}: train them.", stacklevel=2)
         self.load_state_dict({key: value for key, value in state.items() if key not in fresh}, strict=False)
 
+    @property
+    def _answers(self) -> int:
+        return len(self.config.id2label or ())
+
     def _rename(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return state
 

@@ -69,7 +69,7 @@ class UniterForQuestionAnswering(AnswerClassifier):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         self.uniter = _Uniter(config)
-        self.vqa_output = answer_head(config.hidden_size, config.num_labels)
+        self.vqa_output = answer_head(config.hidden_size, self._answers)
         self.post_init()
 
     def forward(

@@ -149,9 +149,12 @@ class VilbertForQuestionAnswering(AnswerClassifier):
 
     def __init__(self, config: VilbertConfig) -> None:
         super().__init__(config)
+        # Options of the original's config files that change the result but not the keys.
+        if getattr(config, "fusion_method", "mul") != "mul" or not getattr(config, "with_coattention", True):
+            raise ValueError('Only fusion_method="mul" with co-attention is implemented, as in the released models.')
         self.bert = _Vilbert(config)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        self.vil_prediction = nn.Sequential(OrderedDict(logit_fc=answer_head(config.bi_hidden_size, config.num_labels)))
+        self.vil_prediction = nn.Sequential(OrderedDict(logit_fc=answer_head(config.bi_hidden_size, self._answers)))
         self.post_init()
 
     def forward(

@@ -114,7 +114,7 @@ class VLBertForQuestionAnswering(AnswerClassifier):
         self.final_mlp = nn.Sequential(
             BertPredictionHeadTransform(config),
             nn.Dropout(config.hidden_dropout_prob),
-            nn.Linear(config.hidden_size, config.num_labels),
+            nn.Linear(config.hidden_size, self._answers),
         )
         self.post_init()
 

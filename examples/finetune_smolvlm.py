@@ -1,0 +1,112 @@
+"""Fine-tune SmolVLM on VQA-RAD with LoRA, the stock Trainer and CIB. The two lines marked CIB are all it takes.
+
+    python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER
+    python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER --steps 30 --batch-size 4 --image-size 256   # on a CPU
+
+It needs peft and accelerate.
+"""
+
+import argparse
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from _vqa_rad import Question, read_vqa_rad
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments, set_seed
+
+import cibext
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the VQA-RAD folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--output", default="smolvlm-vqa-rad", help="a folder for checkpoints and the LoRA adapter")
+    parser.add_argument("--resume", action="store_true", help="continue from the last checkpoint in --output")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--image-size", type=int, default=512, help="in pixels; a multiple of 64")
+    parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--beta", type=float, default=1e-4)
+    parser.add_argument("--probe-size", type=int, default=32, help="test questions on which the task loss is followed")
+    parser.add_argument("--probe-every", type=int, default=10, help="steps between two looks at them, and checkpoints")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    for name in ("steps", "batch_size", "image_size", "probe_size", "probe_every"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if args.image_size % 64:
+        parser.error("--image-size must be a multiple of 64")
+    return args
+
+
+def collate(questions: list[Question], processor: Any) -> dict[str, torch.Tensor]:
+    """Prompt and answer in one sequence. Only the answer is supervised, which is how CIB tells the two apart."""
+    turns = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": q.text}]}] for q in questions]
+    prompts = [processor.apply_chat_template(turn, add_generation_prompt=True) for turn in turns]
+    answers = [f" {q.answer}<end_of_utterance>" for q in questions]
+    batch = processor(
+        text=[prompt + answer for prompt, answer in zip(prompts, answers, strict=True)],
+        images=[[q.open_image()] for q in questions],
+        padding=True,
+        return_tensors="pt",
+    )
+    lengths = torch.tensor([len(ids) for ids in processor.tokenizer(answers, add_special_tokens=False).input_ids])
+    real = batch["attention_mask"]
+    in_answer = (real == 1) & (real.flip(1).cumsum(1).flip(1) <= lengths[:, None])
+    return {**batch, "labels": batch["input_ids"].masked_fill(~in_answer, -100)}
+
+
+def main() -> None:
+    args = parse_args()
+    train, test = read_vqa_rad(args.data)
+    set_seed(args.seed)
+    processor = AutoProcessor.from_pretrained(args.model)
+    processor.image_processor.do_image_splitting = False  # one tile per image, not seventeen
+    processor.image_processor.max_image_size = {"longest_edge": args.image_size}
+    processor.image_seq_len = (args.image_size // 64) ** 2
+    model: Any = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
+
+    # The embedding tap lies before every attention layer. Training the connector gives CIB something to change.
+    lora = LoraConfig(r=8, target_modules=r".*text_model.*\.[qkvo]_proj", modules_to_save=["connector"])
+    model = get_peft_model(model, lora)
+    # Normalised, because SmolVLM's image tokens are some fifty times larger than its word embeddings.
+    handle = cibext.attach(model, beta=args.beta, normalize=True)  # CIB: the model's loss now includes the regulariser
+
+    trainer = Trainer(
+        model=model,
+        args=TrainingArguments(
+            output_dir=args.output,
+            max_steps=args.steps,
+            per_device_train_batch_size=args.batch_size,
+            learning_rate=args.lr,
+            bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(),
+            logging_steps=5,
+            eval_strategy="steps",
+            eval_steps=args.probe_every,
+            eval_on_start=True,
+            prediction_loss_only=True,
+            save_steps=args.probe_every,
+            save_total_limit=1,
+            remove_unused_columns=False,
+            dataloader_pin_memory=torch.cuda.is_available(),
+            seed=args.seed,
+        ),
+        train_dataset=train,  # type: ignore[arg-type]
+        eval_dataset=random.Random(args.seed).sample(test, min(args.probe_size, len(test))),  # type: ignore[arg-type]
+        data_collator=partial(collate, processor=processor),
+    )
+    cibext.backbones.prepare_trainer(trainer)  # CIB: the critic's optimiser settings, and the terms in the logs
+    trainer.train(resume_from_checkpoint=args.resume)
+
+    trainer.save_model()
+    if trainer.is_world_process_zero():
+        processor.save_pretrained(args.output)
+        handle.save_state(args.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Two ranks under DDP and FSDP2, against one process on the joined batch. One launch runs every check."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import cibext
+
+from .families import assert_same, build
+
+CASES = [
+    ("ddp", "lxmert", "embedding", True),
+    ("ddp", "lxmert", "final", False),
+    ("ddp", "uniter", "embedding", True),
+    ("fsdp", "lxmert", "unimodal", True),
+    ("fsdp", "lxmert", "final", True),
+    ("fsdp", "vilbert", "final", False),
+    ("fsdp", "llava", "embedding", True),
+]
+
+
+def two_steps(stack, family, tap, add_to_loss, rows):
+    """The gradients of the second of two SGD steps, since DDP reports unused parameters one step late."""
+    model, batch = build(family)
+    batch = {key: value[rows] for key, value in batch.items()}
+    handle = cibext.attach(model, beta=0.1, tap=tap, add_to_loss=add_to_loss, gather=stack is not None, hidden_dim=8)
+    wrapped = model
+    if stack == "ddp":
+        wrapped = DistributedDataParallel(model, find_unused_parameters=family == "lxmert")
+    elif stack == "fsdp":
+        mesh = init_device_mesh("cpu", (2,))
+        for module in reversed(list(model.modules())):
+            if type(module).__name__.endswith("Layer"):
+                fully_shard(module, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    optimizer = torch.optim.SGD(cibext.param_groups(model, lr=0.01), foreach=False)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = wrapped(**batch).loss
+        (loss if add_to_loss else loss + handle.output.loss).backward()
+        optimizer.step()
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {name: grad.full_tensor() if stack == "fsdp" else grad for name, grad in grads.items()}
+
+
+def worker(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=300), world_size=2, rank=rank)
+    results = {case: two_steps(*case, slice(2 * rank, 2 * rank + 2)) for case in CASES}
+    for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,)))):
+        with pytest.raises(ValueError, match="before DDP or FSDP"):
+            cibext.attach(wrap(build("uniter")[0]))
+    torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_two_ranks_equal_one_process(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
+    ranks = [torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2)]
+    for case in CASES:
+        expected = two_steps(None, *case[1:], slice(None))
+        critic = [name for name in expected if name.startswith("cib.")]
+        for results in ranks:
+            assert_same(results[case], expected)
+            assert_same({name: results[case][name] for name in critic}, {name: expected[name] for name in critic})
