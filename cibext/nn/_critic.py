@@ -23,6 +23,7 @@ class AveragedMine(nn.Module):
     """
 
     RATE = 0.01
+    STALE = 20.0  # nats
     log_mean: Tensor
     batches: Tensor
 
@@ -66,7 +67,10 @@ class AveragedMine(nn.Module):
         if mask is not None:
             counts = counts & (mask.sum() > 1)
         rate = (self.batches + 1).to(log_off.dtype).reciprocal().clamp(min=self.RATE)  # a plain mean at first
-        log_mean = torch.logaddexp(self.log_mean + torch.log1p(-rate), log_off + rate.log())
+        # Start afresh from an average that would take thousands of steps to catch up, or that was never initialised,
+        # as happens to buffers that `from_pretrained` does not find.
+        previous = torch.where((self.log_mean - log_off).abs() < self.STALE, self.log_mean, log_off)
+        log_mean = torch.logaddexp(previous + torch.log1p(-rate), log_off + rate.log())
         self.log_mean.copy_(torch.where(counts, log_mean, self.log_mean))
         self.batches.add_(counts)
         return torch.where(counts, -torch.expm1(log_off - log_mean), 0)

@@ -165,3 +165,12 @@ def test_mines_average_ignores_batches_that_say_nothing():
     assert mine(x, y, torch.arange(7) == 2) == 0
     mine.eval()(2 * x, y)
     assert_close(mine.bfloat16().average.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stale", [100.0, -1e30, math.nan])
+def test_mine_restarts_a_useless_average(stale):
+    mine = MINE(3, 4, 8).double()
+    mine.average.log_mean.fill_(stale)
+    mine.average.batches.fill_(500)
+    x, y = pairs()
+    assert_close(torch.autograd.grad(mine(x, y), x), torch.autograd.grad(mine.eval()(x, y), x))
