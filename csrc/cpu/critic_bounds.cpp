@@ -1,0 +1,152 @@
+// NWJ, InfoNCE, MINE and JSD: one scoring pass (cpu/critic.h) and four ways to combine its rows.
+// Forward, a task scores a block of rows and sums up each. That leaves three numbers per row for backward:
+// dS_ij = off_i exp(S_ij - top_i) for j != i (JSD: off_i sigmoid(S_ij)), and dS_ii = diagonal_i.
+// Only real rows are scored; `stats` and `scores` hold them side by side, and zeros beyond.
+#include <optional>
+
+#include "cpu/critic.h"
+
+namespace cib::CIB_ISA {
+namespace {
+
+template <class T>
+struct Slopes {
+  T *top, *off, *diagonal;
+  explicit Slopes(const Tensor& stats)
+      : top(elements<T>(stats)), off(top + stats.size[2]), diagonal(off + stats.size[2]) {}
+};
+
+// `sum` is over the row's mismatched pairs: of exp(S - top), or of softplus(S) for JSD.
+struct RowSummary {
+  double matched, top, sum;
+};
+
+double log_add_exp(double x, double y) { return std::max(x, y) + std::log1p(std::exp(-std::abs(x - y))); }
+
+// `row` holds n raw scores and is padded to `padded`. It is overwritten.
+template <class T>
+RowSummary summarise(T* row, int64_t i, int64_t n, int64_t padded, Bound bound, T cap) {
+  using V = Vec<T>;
+  for (int64_t j = 0; cap && j < padded; j += kLanes<T>) write(row + j, cap * Tanh<V>(read<V>(row + j) / cap).value);
+  const T matched = std::exchange(row[i], -kInfinity<T>);
+  std::fill(row + n, row + padded, -kInfinity<T>);
+  V tops = splat(-kInfinity<T>);
+  for (int64_t j = 0; j < padded; j += kLanes<T>) tops = larger(read<V>(row + j), tops);
+  const T top = std::isfinite(max_lane(tops)) ? max_lane(tops) : 0;
+  Doubles sum{};
+  for (int64_t j = 0; j < padded; j += kLanes<T>) {
+    const V score = read<V>(row + j);
+    sum += widen(bound == Bound::Jsd ? softplus(score) : exponential(score - top));
+  }
+  return {matched, top, sum_lanes(sum)};
+}
+
+template <class T>
+double combine(const std::vector<RowSummary>& rows, Bound bound, const Slopes<T>& slopes) {
+  const double n = rows.size(), pairs = n * (n - 1);
+  double value = 0, log_total = 0;
+  if (bound == Bound::Mine) {
+    double top = -kInfinity<double>, total = 0;
+    for (const RowSummary& row : rows) top = std::max(top, row.top);
+    for (const RowSummary& row : rows) total += row.sum * std::exp(row.top - top);
+    log_total = top + std::log(total);
+  }
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto [matched, top, sum] = rows[i];
+    double off = 0, diagonal = 1 / n;
+    switch (bound) {
+      case Bound::Nwj:
+        off = -std::exp(top - 1) / pairs;
+        value += matched / n + off * sum;
+        break;
+      case Bound::InfoNce: {
+        const double excess = log_add_exp(0, top - matched + std::log(sum));  // logsumexp - matched
+        off = -std::exp(top - matched - excess) / n;
+        diagonal = -off * sum;  // 1 - softmax_ii, without the cancellation
+        value += (std::log(n) - excess) / n;
+        break;
+      }
+      case Bound::Mine:
+        off = -std::exp(top - log_total);
+        value += (matched - log_total + std::log(pairs)) / n;
+        break;
+      case Bound::Jsd:
+        off = -1 / pairs;
+        diagonal /= 1 + std::exp(matched);
+        value += (std::log(4.0) - log_add_exp(0, -matched)) / n + off * sum;
+        break;
+    }
+    slopes.top[i] = T(top), slopes.off[i] = T(off), slopes.diagonal[i] = T(diagonal);
+  }
+  return value;
+}
+
+template <class T>
+void forward(const BoundForward& args, const Context& context) {
+  const RealRows real(args.a, args.mask);
+  const Rows rows = real.compared(0);
+  const int64_t n = rows.count, all = args.a.size[1], padded = round_up(n, kBlock);
+  const Critic<T> critic(args, context, rows, rows);
+  const Scorer<T> scorer(critic, context);
+  const Scratch<T> blocks(kBlock * padded, context.threads);
+  T* const kept = elements<T>(args.scores);
+  std::vector<RowSummary> summaries(n);
+  parallel_for(context, padded / kBlock, critic.work(), [&](int64_t block, int thread) {
+    const int64_t first = block * kBlock, count = std::min(kBlock, n - first);
+    scorer.tile(first, count, 0, padded, blocks.get(thread), padded);
+    for (int64_t i = first; i < first + count; ++i) {
+      T* row = blocks.get(thread) + (i - first) * padded;
+      if (kept) std::fill_n(std::copy_n(row, n, kept + i * all), all - n, T(0));
+      summaries[i] = summarise(row, i, n, padded, args.bound, T(args.cap));
+    }
+  });
+  if (kept) std::fill(kept + n * all, kept + all * all, T(0));
+  std::fill_n(elements<T>(args.stats), 3 * args.stats.size[2], T(0));
+  *elements<T>(args.value) = T(combine(summaries, args.bound, Slopes<T>(args.stats)));
+}
+
+template <class T>
+void backward(const BoundBackward& args, const Context& context) {
+  using V = Vec<T>;
+  const RealRows real(args.a, args.mask);
+  const Rows rows = real.compared(0);
+  const Critic<T> critic(args, context, rows, rows);
+  std::optional<Scorer<T>> scorer;
+  if (!args.scores.present()) scorer.emplace(critic, context);
+  const Slopes<T> slopes(args.stats);
+  const T cap = T(args.cap);
+
+  const auto fill = [&](int64_t first, int64_t count, int64_t j, int64_t columns, T* tile) {
+    if (scorer) scorer->tile(first, count, j, round_up(columns, kBlock), tile, kTile);
+    for (int64_t i = first; i < first + count; ++i) {
+      T* to = tile + (i - first) * kTile;
+      const T* raw = scorer ? to : elements<T>(args.scores) + i * args.scores.stride[1] + j;
+      for_vectors<T>(0, columns, [&](int64_t c, auto lanes) CIB_LAMBDA {
+        V score = read<V>(raw + c, lanes, sizeof(T)), chain = splat(T(1));
+        if (cap) {
+          const Tanh<V> squashed(score / cap);
+          score = cap * squashed.value, chain = squashed.slope;
+        }
+        const V slope =
+            slopes.off[i] * (args.bound == Bound::Jsd ? sigmoid(score) : exponential(score - slopes.top[i]));
+        write(to + c, chain * slope);
+        if (i >= j + c && i < j + c + kLanes<T>) to[i - j] = chain[i - j - c] * slopes.diagonal[i];
+      });
+      std::fill(to + columns, to + kTile, T(0));
+    }
+    std::fill(tile + count * kTile, tile + round_up(count, kTileRows) * kTile, T(0));
+  };
+  Gradients<T>(critic, context, fill).store(args, context, rows.count ? element<T>(args.grad) : T(0));
+}
+
+}  // namespace
+
+void bound_forward(const BoundForward& args, const Context& context) {
+  with_real_type(args.a, [&](auto zero) { forward<decltype(zero)>(args, context); });
+}
+
+void bound_backward(const BoundBackward& args, const Context& context) {
+  with_real_type(args.a, [&](auto zero) { backward<decltype(zero)>(args, context); });
+}
+
+}  // namespace cib::CIB_ISA

@@ -1,0 +1,204 @@
+// Reading and writing tensors of any storage dtype as vectors of T, and the lists of their real rows.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/simd.h"
+
+namespace cib::CIB_ISA {
+namespace {
+
+using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+// The zero-masking forms are the plain instructions; the plain intrinsics trip GCC 12's uninitialised-value warning.
+#if defined(__AVX512F__)
+CIB_INLINE Words extend(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
+CIB_INLINE Halves truncate(Words x) { return Halves(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x))); }
+CIB_INLINE Floats from_f16(Halves x) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(x)); }
+CIB_INLINE Halves to_f16(Floats x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__AVX2__)
+CIB_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
+CIB_INLINE Halves truncate(Words x) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+}
+CIB_INLINE Floats from_f16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+CIB_INLINE Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+CIB_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
+CIB_INLINE Halves truncate(Words x) { return __builtin_convertvector(x, Halves); }
+
+CIB_INLINE Floats from_f16(Halves x) {
+  const Words word = extend(x), size = word & 0x7fff;
+  const Words normal = (size << 13) + (112u << 23), special = (size << 13) | 0x7f800000;
+  const Words subnormal = Words(Floats(size | 0x3f000000) - 0.5f);  // floats near 0.5 are 2^-24 apart
+  return Floats((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (word & 0x8000) << 16);
+}
+
+CIB_INLINE Halves to_f16(Floats x) {
+  const Words size = Words(x) & 0x7fffffff;
+  const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Floats(size) + 0.5f) - 0x3f000000;
+  const Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  return truncate((size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special) | (Words(x) >> 16 & 0x8000));
+}
+#endif
+
+CIB_INLINE Floats from_bf16(Halves x) { return Floats(extend(x) << 16); }
+
+CIB_INLINE Halves to_bf16(Floats x) {
+  const Words word = Words(x), rounded = (word + 0x7fff + (word >> 16 & 1)) >> 16;  // to nearest, ties to even
+  return truncate(x == x ? rounded : Words{} + 0x7fc0);
+}
+
+// The lanes of a vector that lie inside a row: `Whole`, or a count for the last few features.
+struct Whole {};
+
+template <class V>
+CIB_INLINE V read(const void* from, Whole, int) {
+  return read<V>(from);
+}
+template <class V>
+CIB_INLINE void write(void* to, V v, Whole, int) {
+  write(to, v);
+}
+
+template <class V>
+CIB_INLINE V read(const void* from, int lanes, int lane_bytes) {
+#ifdef __AVX512F__
+  const uint64_t bytes = (uint64_t{1} << (lanes * lane_bytes)) - 1;
+  if constexpr (sizeof(V) == 64) {
+    return V(_mm512_maskz_loadu_epi8(bytes, from));
+  } else {
+    return V(_mm256_maskz_loadu_epi8(bytes, from));
+  }
+#else
+  V v{};
+  std::memcpy(&v, from, lanes * lane_bytes);
+  return v;
+#endif
+}
+template <class V>
+CIB_INLINE void write(void* to, V v, int lanes, int lane_bytes) {
+#ifdef __AVX512F__
+  const uint64_t bytes = (uint64_t{1} << (lanes * lane_bytes)) - 1;
+  if constexpr (sizeof(V) == 64) {
+    _mm512_mask_storeu_epi8(to, bytes, __m512i(v));
+  } else {
+    _mm256_mask_storeu_epi8(to, bytes, __m256i(v));
+  }
+#else
+  std::memcpy(to, &v, lanes * lane_bytes);
+#endif
+}
+
+// Calls body(feature, lanes) for each vector of the features from `begin` to `end`.
+template <class T, class Body>
+CIB_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+  int64_t d = begin;
+  for (; d + kLanes<T> <= end; d += kLanes<T>) body(d, Whole{});
+  if (d < end) body(d, static_cast<int>(end - d));
+}
+
+CIB_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+CIB_INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// One group of a tensor. Missing lanes, and all of an absent tensor, read as 0; writes to them are dropped.
+// The storage dtype is a well-predicted branch, so one copy of a kernel serves every mix of dtypes.
+template <class T>
+class Matrix {
+ public:
+  explicit Matrix(const Tensor& x, int64_t group = 0)
+      : dtype_(x.dtype),
+        item_(x.dtype == DType::F16 || x.dtype == DType::BF16 ? 2 : sizeof(T)),
+        data_(static_cast<char*>(x.data) + group * x.stride[0] * item_),
+        pitch_(x.stride[1] * item_),
+        width_(x.size[2]) {}
+
+  template <class Lanes>
+  CIB_INLINE Vec<T> load(int64_t row, int64_t d, Lanes lanes) const {
+    const char* from = data_ + row * pitch_;
+    if (__builtin_expect(dtype_ == kNative, 1)) return read<Vec<T>>(from + d * sizeof(T), lanes, sizeof(T));
+    if constexpr (kNative == DType::F32) {
+      if (dtype_ == DType::BF16) return from_bf16(read<Halves>(from + d * 2, lanes, 2));
+      if (dtype_ == DType::F16) return from_f16(read<Halves>(from + d * 2, lanes, 2));
+    }
+    return Vec<T>{};
+  }
+
+  template <class Lanes>
+  CIB_INLINE void store(int64_t row, int64_t d, Lanes lanes, Vec<T> v) const {
+    char* to = data_ + row * pitch_;
+    if (__builtin_expect(dtype_ == kNative, 1)) return write(to + d * sizeof(T), v, lanes, sizeof(T));
+    if constexpr (kNative == DType::F32) {
+      if (dtype_ == DType::BF16) return write(to + d * 2, to_bf16(v), lanes, 2);
+      if (dtype_ == DType::F16) return write(to + d * 2, to_f16(v), lanes, 2);
+    }
+  }
+
+  void clear(int64_t row) const {
+    if (dtype_ != DType::Absent) std::memset(data_ + row * pitch_, 0, width_ * item_);
+  }
+
+ private:
+  static constexpr DType kNative = std::is_same_v<T, float> ? DType::F32 : DType::F64;
+  DType dtype_;
+  int64_t item_;
+  char* data_;
+  int64_t pitch_, width_;
+};
+
+// Element `at` of a scalar or one-axis tensor of dtype T; 0 if it is absent.
+template <class T>
+T element(const Tensor& x, int64_t at = 0) {
+  return x.present() ? static_cast<const T*>(x.data)[at * x.stride[2]] : 0;
+}
+
+template <class T>
+T* elements(const Tensor& x) {
+  return static_cast<T*>(x.data);
+}
+
+// The row numbers of a group's real rows, ascending.
+struct Rows {
+  const int64_t* index;
+  int64_t count;
+
+  CIB_INLINE int64_t operator[](int64_t i) const { return index[i]; }
+  const int64_t* begin() const { return index; }
+  const int64_t* end() const { return index + count; }
+  Rows slice(int64_t first, int64_t most) const { return {index + first, std::min(most, count - first)}; }
+};
+
+class RealRows {
+ public:
+  RealRows(const Tensor& x, const Tensor& mask) : rows_(x.size[1]), index_(x.size[0] * rows_), counts_(x.size[0]) {
+    for (int64_t g = 0; g < x.size[0]; ++g)
+      for (int64_t i = 0; i < rows_; ++i)
+        if (is_real(mask, g, i)) index_[g * rows_ + counts_[g]++] = i;
+  }
+
+  Rows operator[](int64_t group) const { return {index_.data() + group * rows_, counts_[group]}; }
+
+  // No rows for a group with only one, which has nothing to be compared with.
+  Rows compared(int64_t group) const { return (*this)[group].slice(0, counts_[group] < 2 ? 0 : rows_); }
+
+ private:
+  int64_t rows_;
+  std::vector<int64_t> index_, counts_;
+};
+
+// Zeroes those of the first `all` rows that are not in `rows`.
+template <class T>
+void clear_other_rows(const Matrix<T>& x, Rows rows, int64_t all) {
+  for (int64_t i = 0, next = 0; i < all; ++i) next < rows.count&& rows[next] == i ? void(++next) : x.clear(i);
+}
+
+// Calls body(T{}) with the type that sums over `x` run in.
+template <class Body>
+void with_real_type(const Tensor& x, Body body) {
+  x.dtype == DType::F64 ? body(double{}) : body(float{});
+}
+
+}  // namespace
+}  // namespace cib::CIB_ISA
