@@ -3,7 +3,7 @@
 from cibext import backbones, dvqa, nn, reference
 from cibext.backbones import attach
 from cibext.nn import CIBLoss, CIBOutput, param_groups
-from cibext.ops import club, critic_scores, gaussian_skl, gaussian_skl_pairs, infonce, jsd, l1out, mine, nwj
+from cibext.ops import build_info, club, critic_scores, gaussian_skl, gaussian_skl_pairs, infonce, jsd, l1out, mine, nwj
 
 __version__ = "0.1.0"
 
@@ -12,6 +12,7 @@ __all__ = [
     "CIBOutput",
     "attach",
     "backbones",
+    "build_info",
     "club",
     "critic_scores",
     "dvqa",

@@ -1,6 +1,5 @@
 """Argument checks, shared by the native ops and their plain PyTorch twins."""
 
-import math
 from typing import Any
 
 import torch
@@ -127,8 +126,8 @@ def critic_bound(a: Any, b: Any, weight: Any, bias: Any, mask: Any, score_cap: A
         return
     if isinstance(score_cap, bool) or not isinstance(score_cap, (int, float)):
         raise TypeError(f"score_cap must be a number or None, not {type(score_cap).__name__}")
-    if not 0 < score_cap < math.inf:
-        raise ValueError(f"score_cap must be positive and finite, or None for no cap, not {score_cap}")
+    if not 1e-12 <= score_cap <= 1e12:  # well inside float32's range, with S / cap
+        raise ValueError(f"score_cap must be positive (from 1e-12 to 1e12), or None for no cap, not {score_cap}")
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:

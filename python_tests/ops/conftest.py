@@ -1,0 +1,43 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from cibext.ops import _native, _registry
+
+EMULATOR = os.environ.get("CIBEXT_TEST_EMULATOR")
+GPUS = ["cuda"] if torch.cuda.is_available() else []
+
+if EMULATOR:
+    spec = importlib.util.spec_from_file_location("_emulated", EMULATOR)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    _native.emulate(module)
+
+
+@pytest.fixture(params=["emulator"] if EMULATOR else _native.CPU_ISAS + GPUS)
+def backend(request, monkeypatch):
+    """Runs a test on every set of kernels that this machine has. The value is the device for its tensors."""
+    if request.param in _native.CPU_ISAS:
+        monkeypatch.setattr(_native, "_cpu", getattr(_native._C, request.param))
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def keep_nothing(monkeypatch):
+    """Makes backward recompute pair-by-pair matrices, as it does for very many rows."""
+    monkeypatch.setattr(_registry, "KEEP_BYTES", 0)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_nan_for_uninitialised_outputs():
+    torch.manual_seed(0)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public switch imports the whole compiler
+    yield
+    torch._C._set_deterministic_algorithms(False)
