@@ -1,0 +1,106 @@
+// What the threads of a block do together: shared memory, ballots and reductions, all in a fixed order.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <math.h>
+
+#include "common/gaussian.h"
+#include "common/kernels.h"
+
+#define CIB_DEVICE __device__ __forceinline__
+
+// Every kernel lays one struct over this, and its launcher asks for that struct's size.
+extern __shared__ uint4 cib_shared_memory[];
+
+namespace cib::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+template <class T>
+CIB_DEVICE T& shared_memory() {
+  static_assert(sizeof(T) <= 48 * 1024, "more shared memory needs an opt-in, and sm_75 has little more");
+  return *reinterpret_cast<T*>(cib_shared_memory);
+}
+
+CIB_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+CIB_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
+CIB_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
+
+// Takes the block's number apart, fastest axis first.
+class BlockIndex {
+ public:
+  CIB_DEVICE int64_t next(int64_t extent) {
+    const unsigned index = rest_ % static_cast<unsigned>(extent);
+    rest_ /= static_cast<unsigned>(extent);
+    return index;
+  }
+  CIB_DEVICE int64_t last() const { return rest_; }
+
+ private:
+  unsigned rest_ = blockIdx.x;
+};
+
+template <class T>
+CIB_INLINE T least(T x, T y) {
+  return x < y ? x : y;
+}
+
+// Over each run of `Lanes` neighbouring lanes. All of them get the same bits.
+template <int Lanes = kWarp, class T>
+CIB_DEVICE T warp_sum(T x) {
+#pragma unroll
+  for (int step = Lanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+// Drops NaN, which must reach the result by another way.
+template <class T>
+CIB_DEVICE T warp_max(T x) {
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) x = fmax(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
+// Shared memory for reductions over a block. Every thread must call, and gets the result.
+struct BlockReduce {
+  double of_warp[kWarp];
+
+  CIB_DEVICE double sum(double x) { return warp_sum(exchange(warp_sum(x), 0)); }
+  CIB_DEVICE double max(double x) { return warp_max(exchange(warp_max(x), -INFINITY)); }
+
+ private:
+  CIB_DEVICE double exchange(double x, double neutral) {
+    __syncthreads();  // the previous result may still be being read
+    if (lane_index() == 0) of_warp[warp_index()] = x;
+    __syncthreads();
+    return lane_index() < static_cast<int>(blockDim.x / kWarp) ? of_warp[lane_index()] : neutral;
+  }
+};
+
+// Bit k says whether row first + k is real and before `end`. The whole warp must call.
+CIB_DEVICE unsigned real_rows(const Tensor& mask, int64_t group, int64_t first, int64_t end) {
+  const int64_t row = first + lane_index();
+  return __ballot_sync(kAllLanes, row < end && is_real(mask, group, row));
+}
+
+CIB_DEVICE bool has_bit(unsigned bits, int k) { return (bits >> k) & 1; }
+
+// A warp walks row i of a pair matrix: f(j, entry, whether j is a real row other than i).
+template <class T, class F>
+CIB_DEVICE void walk_row(const T* entries, int64_t count, const Tensor& mask, int64_t group, int64_t i, F f) {
+  constexpr int kInFlight = 4;
+#pragma unroll 1
+  for (int64_t first = lane_index(); first < count; first += kInFlight * kWarp) {
+    T entry[kInFlight];
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) entry[u] = entries[least(first + u * kWarp, count - 1)];
+#pragma unroll
+    for (int u = 0; u < kInFlight; ++u) {
+      const int64_t j = first + u * kWarp;
+      if (j < count) f(j, entry[u], j != i && is_real(mask, group, j));
+    }
+  }
+}
+
+}  // namespace cib::cuda

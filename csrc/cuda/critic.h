@@ -1,0 +1,63 @@
+// What the bounds use of the critic: its scores, and its gradients from the slope of a result in each score.
+#pragma once
+
+#include "cuda/pair_sums.h"
+
+namespace cib::cuda {
+
+struct Critic {
+  Tensor a, b, weight, bias, mask;
+};
+
+struct CriticGradients {
+  Tensor a, b, weight, bias;
+};
+
+template <class Real>
+struct Cap {
+  Real limit, inverse;  // 0 for none
+
+  explicit Cap(double cap) : limit(static_cast<Real>(cap)), inverse(static_cast<Real>(cap > 0 ? 1 / cap : 0)) {}
+
+  CIB_DEVICE Real operator()(Real score) const { return limit > 0 ? limit * tanh(score * inverse) : score; }
+
+  // From the raw score, because 1 - tanh^2 rounds to 0 long before the derivative does.
+  CIB_DEVICE Real derivative(Real score) const {
+    if (!(limit > 0)) return 1;
+    const Real e = exp(-2 * fabs(score * inverse));
+    return 4 * e / ((1 + e) * (1 + e));
+  }
+};
+
+// The rows of a bound's `stats`, [3, N + 1]. In the capped score s, its slope is diagonal_i for a true pair and
+// -off_i exp(s - offset_i) for the others; JSD has sigmoids instead. Column N is 1 if the batch counts, else 0.
+enum { kOffset, kOff, kDiagonal };
+
+template <class Real>
+struct BoundSlope {
+  const Real* stats;  // null if the matrix holds slopes already, not scores
+  const Real* grad;
+  int64_t pitch;
+  Cap<Real> cap;
+  bool jsd;
+
+  CIB_DEVICE bool counts() const { return !stats || stats[pitch - 1] != 0; }
+
+  CIB_DEVICE Real operator()(Real entry, int64_t i, int64_t j) const {
+    if (!stats) return entry;
+    const Real s = cap(entry), factor = i == j ? stats[kDiagonal * pitch + i] : -stats[kOff * pitch + i];
+    const Real e = exp(jsd ? (i == j ? s : -s) : s - stats[kOffset * pitch + i]);
+    return *grad * factor * (jsd ? 1 / (1 + e) : i == j ? 1 : e) * cap.derivative(entry);
+  }
+};
+
+// One launch, into a contiguous [rows, columns] panel. Padding scores as a row of zeros would.
+template <class Real>
+void write_scores(const Launcher& launcher, const Critic& critic, Span rows, Span columns, Real* panel);
+
+// `matrix` is what `slope` reads. If it is absent, the scores are computed again, a panel at a time.
+template <class Real>
+void write_critic_gradients(const Launcher& launcher, const Critic& critic, const Tensor& matrix,
+                            const BoundSlope<Real>& slope, const CriticGradients& gradients);
+
+}  // namespace cib::cuda

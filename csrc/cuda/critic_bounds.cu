@@ -1,0 +1,154 @@
+// NWJ, InfoNCE, MINE and JSD: four reductions of the critic's scores.
+//
+// A warp reduces each row of scores to its true pair's score and a sum over its other pairs. One block then joins the
+// rows in float64, and leaves in `stats` what turns a score into its slope (see critic.h). For a small batch that block
+// reduces the rows too, which saves a launch.
+#include "cuda/critic.h"
+#include "cuda/totals.h"
+
+namespace cib::cuda {
+namespace {
+
+constexpr int kReduceWarps = 4;
+constexpr int64_t kRowsOfOneBlock = 64;
+
+template <class Real>
+CIB_DEVICE Real softplus(Real x) {
+  return (x < 0 ? 0 : x) + log1p(exp(-fabs(x)));
+}
+
+// Leaves in column i of `stats` an offset, the sum of exp(s - offset) or of softplus(s) over the row's other pairs,
+// and the score of its true pair.
+template <class Real>
+CIB_DEVICE void reduce_row(const BoundForward& a, const Cap<Real>& cap, const Real* scores, int64_t i) {
+  const int64_t n = a.a.size[1];
+  if (!is_real(a.mask, 0, i)) return;
+  Real offset = 1;
+  if (a.bound == Bound::InfoNce || a.bound == Bound::Mine) {
+    Real top = -INFINITY;
+    walk_row(scores, n, a.mask, 0, i, [&](int64_t, Real score, bool other) {
+      if (other) top = fmax(top, score);
+    });
+    offset = cap(warp_max(top));
+  }
+  double sum = 0;
+  walk_row(scores, n, a.mask, 0, i, [&](int64_t, Real score, bool other) {
+    const Real s = cap(score);
+    if (other) sum += a.bound == Bound::Jsd ? softplus(s) : exp(s - offset);
+  });
+  sum = warp_sum(sum);
+  if (lane_index() != 0) return;
+  Real* stats = elements<Real>(a.stats) + i;
+  stats[kOffset * (n + 1)] = offset;
+  stats[kOff * (n + 1)] = static_cast<Real>(sum);
+  stats[kDiagonal * (n + 1)] = cap(scores[i]);
+}
+
+template <class Real>
+__global__ void __launch_bounds__(kReduceWarps* kWarp)
+    reduce_rows(const __grid_constant__ BoundForward a, Cap<Real> cap, Real* panel, Span rows) {
+  const int64_t row = int64_t{blockIdx.x} * kReduceWarps + warp_index();
+  if (row < rows.count) reduce_row(a, cap, panel + row * a.a.size[1], rows.first + row);
+}
+
+// `scores` is null if the rows have been reduced.
+template <class Real>
+__global__ void __launch_bounds__(kTotalsThreads, 1)
+    join_rows(const __grid_constant__ BoundForward a, Cap<Real> cap, Real* scores) {
+  auto& block = shared_memory<BlockReduce>();
+  const int64_t rows = a.a.size[1];
+  Real* offsets = elements<Real>(a.stats) + kOffset * (rows + 1);
+  Real* offs = elements<Real>(a.stats) + kOff * (rows + 1);
+  Real* diagonals = elements<Real>(a.stats) + kDiagonal * (rows + 1);
+  if (scores) {
+#pragma unroll 1
+    for (int64_t i = warp_index(); i < rows; i += kTotalsThreads / kWarp) reduce_row(a, cap, scores + i * rows, i);
+    __syncthreads();
+  }
+  const auto each_real_row = [&](auto f) {
+#pragma unroll 1
+    for (int64_t i = thread_index(); i < rows; i += kTotalsThreads) {
+      if (is_real(a.mask, 0, i)) f(i);
+    }
+  };
+
+  double n = 0;
+  each_real_row([&](int64_t) { n += 1; });
+  n = block.sum(n);
+  const bool counts = n > 1;
+  const double pairs = n * (n - 1);
+
+  double top = -INFINITY, total = 0;  // MINE: the sum over all other pairs is total * exp(top)
+  if (a.bound == Bound::Mine) {
+    each_real_row([&](int64_t i) { top = fmax(top, double{offsets[i]}); });
+    top = block.max(top);
+    each_real_row([&](int64_t i) { total += offs[i] * exp(offsets[i] - top); });
+    total = block.sum(total);
+  }
+
+  double value = 0;
+#pragma unroll 1
+  for (int64_t i = thread_index(); i <= rows; i += kTotalsThreads) {
+    double offset = i == rows && counts, off = 0, diagonal = 0;
+    if (counts && i < rows && is_real(a.mask, 0, i)) {
+      const double s = diagonals[i], sum = offs[i];
+      offset = offsets[i];
+      off = 1 / pairs;
+      diagonal = 1 / n;
+      if (a.bound == Bound::Mine) {
+        value += (s - top - log(total / pairs)) / n;
+        offset = top;
+        off = 1 / total;
+      } else if (a.bound == Bound::InfoNce) {
+        // 1 - p_ii is taken from the other pairs' share, which keeps its digits when the true pair dominates.
+        const double larger = fmax(s, offset), rescale = exp(offset - larger), all = exp(s - larger) + sum * rescale;
+        value += (s - larger - log(all / n)) / n;
+        off = rescale / (all * n);
+        diagonal = sum * off;
+      } else {
+        value += (a.bound == Bound::Jsd ? log(4.0) - softplus(-s) : s) / n - sum / pairs;
+      }
+    }
+    offsets[i] = static_cast<Real>(offset);
+    offs[i] = static_cast<Real>(off);
+    diagonals[i] = static_cast<Real>(diagonal);
+  }
+  value = block.sum(value);
+  if (thread_index() == 0) *elements<Real>(a.value) = static_cast<Real>(value);
+}
+
+template <class Real>
+void run_bound(const Launcher& launcher, const BoundForward& a) {
+  const Critic critic{a.a, a.b, a.weight, a.bias, a.mask};
+  const Cap<Real> cap(a.cap);
+  const int64_t n = a.a.size[1], each = a.scores.present() ? n : panel_rows(n, n, sizeof(Real));
+  const bool one_block = n <= kRowsOfOneBlock && each == n;
+  Real* panel = a.scores.present() ? elements<Real>(a.scores) : std::get<0>(launcher.scratch<Real>(each * n));
+  for (int64_t first = 0; first < n; first += each) {
+    const Span rows{first, std::min(each, n - first)};
+    write_scores(launcher, critic, rows, {0, n}, panel);
+    if (one_block) break;
+    launcher.launch(reduce_rows<Real>, {ceil_div(rows.count, kReduceWarps), kReduceWarps * kWarp}, a, cap, panel, rows);
+  }
+  launcher.launch(join_rows<Real>, {1, kTotalsThreads, sizeof(BlockReduce)}, a, cap, one_block ? panel : nullptr);
+}
+
+}  // namespace
+
+void bound_forward(const BoundForward& a, const Context& context) {
+  const Launcher launcher(context);
+  with_real(a.a, [&](auto zero) { run_bound<decltype(zero)>(launcher, a); });
+}
+
+void bound_backward(const BoundBackward& a, const Context& context) {
+  const Launcher launcher(context);
+  with_real(a.a, [&](auto zero) {
+    using Real = decltype(zero);
+    const BoundSlope<Real> slope{elements<Real>(a.stats), elements<Real>(a.grad), a.a.size[1] + 1, Cap<Real>(a.cap),
+                                 a.bound == Bound::Jsd};
+    write_critic_gradients(launcher, {a.a, a.b, a.weight, a.bias, a.mask}, a.scores, slope,
+                           {a.grad_a, a.grad_b, a.grad_weight, a.grad_bias});
+  });
+}
+
+}  // namespace cib::cuda

@@ -1,0 +1,176 @@
+// Moving a few neighbouring features between a tensor of any dtype and registers.
+//
+// Kernels are compiled per Pack, not per dtype: the storage type is a branch that a whole grid takes alike. A load is
+// split into `fetch`, which only issues it, and `decode`, which waits for it, so that several can be in flight.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/block.h"
+
+namespace cib::cuda {
+
+// Pack<double, 2> holds float64, Pack<float, 8> either 16-bit type, and Pack<float, 4> any of the three narrow types.
+template <class R, int Width = 16 / sizeof(R)>
+struct alignas(16) Pack {
+  using Real = R;
+  static constexpr int kWidth = Width;
+  R at[Width];
+
+  CIB_DEVICE R& operator[](int e) { return at[e]; }
+  CIB_DEVICE const R& operator[](int e) const { return at[e]; }
+  CIB_DEVICE void operator+=(const Pack& other) {
+#pragma unroll
+    for (int e = 0; e < Width; ++e) at[e] += other.at[e];
+  }
+};
+
+// A pack as it is stored.
+using Bits = Array<unsigned, 4>;
+
+template <class P>
+CIB_DEVICE int element_bytes(DType dtype) {
+  return P::kWidth == 4 && dtype != DType::F32 ? 2 : 16 / P::kWidth;
+}
+
+template <class P>
+CIB_DEVICE char* address(const Tensor& x, int64_t group, int64_t row, int64_t column) {
+  return static_cast<char*>(x.data) + (group * x.stride[0] + row * x.stride[1] + column) * element_bytes<P>(x.dtype);
+}
+
+// How many bytes of the pack at `column` lie inside the tensor.
+template <class P>
+CIB_DEVICE int bytes_inside(const Tensor& x, int64_t column) {
+  if (!x.present() || column >= x.size[2]) return 0;
+  return static_cast<int>(least<int64_t>(x.size[2] - column, P::kWidth)) * element_bytes<P>(x.dtype);
+}
+
+CIB_DEVICE bool aligned(const void* p, unsigned bytes) { return reinterpret_cast<uintptr_t>(p) % bytes == 0; }
+
+// Zeros stand for features past the end, for an absent tensor and for a row that is not wanted.
+template <class P>
+CIB_DEVICE Bits fetch(const Tensor& x, int64_t group, int64_t row, int64_t column, bool wanted = true) {
+  Bits bits{};
+  const int bytes = bytes_inside<P>(x, column);
+  if (!wanted || bytes == 0) return bits;
+  const char* p = address<P>(x, group, row, column);
+  if (bytes == 16 && aligned(p, 16)) {
+    const uint4 v = __ldg(reinterpret_cast<const uint4*>(p));
+    bits = {{v.x, v.y, v.z, v.w}};
+  } else if (element_bytes<P>(x.dtype) > 2) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (4 * k < bytes) bits[k] = __ldg(reinterpret_cast<const unsigned*>(p) + k);
+    }
+  } else if (P::kWidth == 4 && bytes == 8 && aligned(p, 8)) {
+    const uint2 v = __ldg(reinterpret_cast<const uint2*>(p));
+    bits = {{v.x, v.y, 0, 0}};
+  } else {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) {
+      if (2 * e < bytes) bits[e / 2] |= unsigned{__ldg(reinterpret_cast<const unsigned short*>(p) + e)} << (e % 2 * 16);
+    }
+  }
+  return bits;
+}
+
+CIB_DEVICE unsigned short half_at(const Bits& bits, int e) {
+  return static_cast<unsigned short>(bits[e / 2] >> (e % 2 * 16));
+}
+
+template <class P>
+CIB_DEVICE P decode(const Bits& bits, DType dtype) {
+  P x;
+  if constexpr (std::is_same_v<typename P::Real, double>) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e)
+      x[e] = __hiloint2double(static_cast<int>(bits[2 * e + 1]), static_cast<int>(bits[2 * e]));
+  } else if (element_bytes<P>(dtype) == 4) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) x[e] = __uint_as_float(bits[e]);
+  } else if (dtype == DType::F16) {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) x[e] = __half2float(__ushort_as_half(half_at(bits, e)));
+  } else {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) x[e] = __uint_as_float(unsigned{half_at(bits, e)} << 16);
+  }
+  return x;
+}
+
+template <class P>
+CIB_DEVICE P load(const Tensor& x, int64_t group, int64_t row, int64_t column, bool wanted = true) {
+  return decode<P>(fetch<P>(x, group, row, column, wanted), x.dtype);
+}
+
+CIB_DEVICE unsigned short to_f16(float x) { return __half_as_ushort(__float2half_rn(x)); }
+CIB_DEVICE unsigned short to_bf16(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
+
+template <class P>
+CIB_DEVICE Bits encode(const P& x, DType dtype) {
+  Bits bits{};
+  if constexpr (std::is_same_v<typename P::Real, double>) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      bits[2 * e] = static_cast<unsigned>(__double2loint(x[e]));
+      bits[2 * e + 1] = static_cast<unsigned>(__double2hiint(x[e]));
+    }
+  } else if (element_bytes<P>(dtype) == 4) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) bits[e] = __float_as_uint(x[e]);
+  } else if (dtype == DType::F16) {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) bits[e / 2] |= unsigned{to_f16(x[e])} << (e % 2 * 16);
+  } else {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) bits[e / 2] |= unsigned{to_bf16(x[e])} << (e % 2 * 16);
+  }
+  return bits;
+}
+
+// Leaves out features past the end, and does nothing to an absent tensor.
+template <class P>
+CIB_DEVICE void store(const Tensor& x, int64_t group, int64_t row, int64_t column, const P& value) {
+  const int bytes = bytes_inside<P>(x, column);
+  if (bytes == 0) return;
+  const Bits bits = encode(value, x.dtype);
+  char* p = address<P>(x, group, row, column);
+  if (bytes == 16 && aligned(p, 16)) {
+    __stwb(reinterpret_cast<uint4*>(p), make_uint4(bits[0], bits[1], bits[2], bits[3]));
+  } else if (element_bytes<P>(x.dtype) > 2) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (4 * k < bytes) __stwb(reinterpret_cast<unsigned*>(p) + k, bits[k]);
+    }
+  } else if (P::kWidth == 4 && bytes == 8 && aligned(p, 8)) {
+    __stwb(reinterpret_cast<uint2*>(p), make_uint2(bits[0], bits[1]));
+  } else {
+#pragma unroll
+    for (int e = 0; e < P::kWidth; ++e) {
+      if (2 * e < bytes) __stwb(reinterpret_cast<unsigned short*>(p) + e, half_at(bits, e));
+    }
+  }
+}
+
+// For tensors that are known to hold T.
+template <class T>
+CIB_INLINE T* elements(const Tensor& x) {
+  return static_cast<T*>(x.data);
+}
+
+// Element `index` of a vector of any floating dtype.
+template <class Real>
+CIB_DEVICE void store_one(const Tensor& x, int64_t index, Real value) {
+  if (x.dtype == DType::F16) {
+    elements<unsigned short>(x)[index] = to_f16(static_cast<float>(value));
+  } else if (x.dtype == DType::BF16) {
+    elements<unsigned short>(x)[index] = to_bf16(static_cast<float>(value));
+  } else {
+    elements<Real>(x)[index] = value;
+  }
+}
+
+}  // namespace cib::cuda
