@@ -15,6 +15,8 @@ class NormedLinear(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         start = nn.Linear(inputs, outputs)
+        # From torch's smaller default, UpDn's products of three layers leave the attention stuck for epochs.
+        nn.init.kaiming_normal_(start.weight)
         self.bias = start.bias
         self.weight_g = nn.Parameter(torch.linalg.vector_norm(start.weight.detach()))
         self.weight_v = start.weight

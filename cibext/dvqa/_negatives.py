@@ -13,7 +13,7 @@ from ._sequences import SequenceBatch
 
 class Negative(NamedTuple):
     batch: dict[str, Any]  # the model's inputs; labels stay with their row
-    index: Tensor  # [B]: the row that gave the image or the question
+    partner: Tensor  # [B]: the row that gave the image or the question
     valid: Tensor  # [B]: False where there is no partner, and the row is left as it was
 
 
@@ -32,8 +32,8 @@ def negative_batches(
 ) -> Negatives:
     """Mismatch the images and questions of `batch`, the keyword arguments of `model`. The batch is not changed.
 
-    Returns `.image` and `.question`, each with `batch`, `index` [B] and `valid` [B]. In `.image`, row i has the image
-    of row index[i], drawn from the rows with another image. In `.question` it has the question of a row with another
+    Returns `.image` and `.question`, each with `batch`, `partner` [B] and `valid` [B]. In `.image`, row i has the image
+    of row partner[i], drawn from the rows with another image. In `.question` it has the question of a row with another
     question and another image (a second question about its own image would be a true pair). Features, boxes and masks
     move together. Images and questions are compared by content; pass `image_ids` [B] if augmentation makes copies of
     one image differ.

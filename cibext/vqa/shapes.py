@@ -1,7 +1,8 @@
 """Generated scenes of coloured shapes: a seeded VQA task that needs no download.
 
-A scene holds four objects of different shapes and gets one question of each type. Answers are drawn first, from the
-part's prior, and the scene is redrawn until it can give them, so the answer distribution per question type is exact.
+A scene holds four objects, all of different colours and shapes, each small or large and marked with up to three dots.
+It gets one question of each type, each about another object. Answers are drawn first, from the part's prior, and the
+scene is built around them. As with photographs, a question names something that many other scenes lack.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ _RGB = {
     "yellow": (240, 200, 20),
     "purple": (140, 70, 190),
     "black": (30, 30, 30),
+    "orange": (255, 127, 14),
+    "pink": (245, 140, 190),
 }
 # Corners, the turn of the first corner from the top, and the radius of every second corner.
 _OUTLINES = {
@@ -33,14 +36,18 @@ _OUTLINES = {
     "square": (4, 0.125, 1.0),
     "triangle": (3, 0.0, 1.0),
     "diamond": (4, 0.0, 0.6),
-    "star": (10, 0.0, 0.42),
+    "star": (10, 0.0, 0.5),
     "hexagon": (6, 0.0, 1.0),
+    "pentagon": (5, 0.0, 1.0),
+    "sun": (24, 0.0, 0.7),
 }
 _COLORS, _SHAPES = tuple(_RGB), tuple(_OUTLINES)
+_SIZES, _DOTS = ("small", "large"), ("0", "1", "2", "3")
+_ATTRIBUTES = (_COLORS, _SHAPES, _SIZES, _DOTS)  # question type k asks for attribute k
 _OBJECTS = 4
 _PARTS = ("train", "validation", "test", "test_same_priors")
 _MAX_SCENES = 1_000_000  # also the distance between the parts' image ids
-_SKEW = 0.85
+_SKEW = 0.65
 
 
 class _Kind(NamedTuple):
@@ -50,10 +57,10 @@ class _Kind(NamedTuple):
 
 
 _KINDS = {
-    "what color": _Kind("what color is the {}?", "other", _COLORS),
-    "what shape": _Kind("what shape is the {} object?", "other", _SHAPES),
-    "is there": _Kind("is there a {}?", "yes/no", ("no", "yes")),
-    "how many": _Kind("how many objects are {}?", "number", ("1", "0", "3", "2")),
+    "what color": _Kind("what color is the {shape}?", "other", _COLORS),
+    "what shape": _Kind("what shape is the {color} object?", "other", _SHAPES),
+    "is the": _Kind("is the {color} object large?", "yes/no", ("no", "yes")),
+    "how many": _Kind("how many dots has the {shape}?", "number", _DOTS),
 }
 
 
@@ -63,10 +70,10 @@ def _words(text: str) -> list[str]:
 
 FEATURE_DIM = 32
 QUESTION_TYPES = tuple(_KINDS)
-ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", "0", "1", "2", "3")
+ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", *_DOTS)
 VOCABULARY = (
     *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
-    *sorted({word for kind in _KINDS.values() for word in _words(kind.template.format(""))}),
+    *sorted({word for kind in _KINDS.values() for word in _words(kind.template.format(shape="", color=""))}),
     *_COLORS,
     *_SHAPES,
 )
@@ -89,9 +96,9 @@ class Scenes:
     """N scenes of K = 4 objects, and four questions about each."""
 
     image_ids: list[int]
-    features: Tensor  # [N, K, FEATURE_DIM]: a colour code plus a shape code plus noise
+    features: Tensor  # [N, K, FEATURE_DIM]: the sum of one code per attribute, plus noise
     boxes: Tensor  # [N, K, 4]: left, top, right, bottom, from 0 to 1
-    objects: list[list[tuple[str, str]]]  # (colour, shape) of each region
+    objects: list[list[tuple[str, ...]]]  # (colour, shape, size, dots) of each region
     questions: list[Question]
 
     def tensors(self) -> dict[str, Tensor]:
@@ -121,12 +128,12 @@ class Scenes:
 
         side = 4 * size  # drawn large and reduced, for smooth edges
         picture = Image.new("RGB", (side, side), (245, 245, 245))
-        for (color, shape), box in zip(self.objects[scene], (self.boxes[scene] * side).tolist(), strict=True):
-            corners, turn, inner = _OUTLINES[shape]
+        pen = ImageDraw.Draw(picture)
+        for (color, shape, _, dots), box in zip(self.objects[scene], (self.boxes[scene] * side).tolist(), strict=True):
             x, y, radius = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2, (box[2] - box[0]) / 2
-            polar = [(math.tau * (turn + i / corners), radius * (inner if i % 2 else 1)) for i in range(corners)]
-            points = [(x + r * math.sin(angle), y - r * math.cos(angle)) for angle, r in polar]
-            ImageDraw.Draw(picture).polygon(points, fill=_RGB[color])
+            pen.polygon(_outline(x, y, radius, *_OUTLINES[shape]), fill=_RGB[color])
+            for centre in _outline(x, y, 0.24 * radius if int(dots) > 1 else 0, int(dots)):
+                pen.polygon(_outline(*centre, 0.12 * radius, 16), fill="white")
         return picture.reduce(4)
 
 
@@ -136,9 +143,9 @@ def generate(
     """Generate `scenes` scenes with four questions each. Parts share no scene and no id.
 
     `part` is "train", "validation", "test" or "test_same_priors". Ordinarily every answer of a question type is equally
-    likely. With `changing_priors`, as in VQA-CP, one answer per type takes 85% of "train" and "test_same_priors" and
-    another 85% of "test"; "validation" stays uniform, so that tuning on it reveals nothing of the test priors.
-    `noise` is the standard deviation added to each feature; the colour and shape codes are orthogonal unit vectors.
+    likely. With `changing_priors`, as in VQA-CP, one answer per type takes 65% of "train" and "test_same_priors" and
+    another 65% of "test"; "validation" stays uniform, so that tuning on it reveals nothing of the test priors.
+    `noise` is the standard deviation added to each feature; the attributes' codes are orthogonal unit vectors.
 
     >>> data = generate(100, part="test")
     >>> tuple(data.features.shape), len(data.questions)
@@ -152,25 +159,25 @@ def generate(
         raise ValueError(f"noise must be finite and not negative, got {noise}")
     rng = random.Random(f"{seed} {part} {changing_priors}")
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    priors = {name: _prior(len(kind.answers), part, changing_priors) for name, kind in _KINDS.items()}
+    priors = [_prior(len(kind.answers), part, changing_priors) for kind in _KINDS.values()]
 
     image_ids = [_PARTS.index(part) * _MAX_SCENES + scene for scene in range(scenes)]
     objects, questions = [], []
     for scene, image_id in enumerate(image_ids):
-        answers = {name: rng.choices(kind.answers, priors[name])[0] for name, kind in _KINDS.items()}
-        found, subjects = _scene_giving(answers, rng)
-        objects.append(found)
-        for number, (name, kind) in enumerate(_KINDS.items()):
-            text = kind.template.format(subjects[name])
-            questions.append(
-                Question(image_id * 10 + number, image_id, scene, text, name, kind.answer_type, answers[name])
-            )
+        answers = [rng.choices(range(len(prior)), prior)[0] for prior in priors]
+        subjects = _objects_giving(answers, rng)
+        objects.append(rng.sample(subjects, _OBJECTS))
+        for k, (name, kind) in enumerate(_KINDS.items()):
+            text = kind.template.format(color=subjects[k][0], shape=subjects[k][1])
+            answer = kind.answers[answers[k]]
+            questions.append(Question(image_id * 10 + k, image_id, scene, text, name, kind.answer_type, answer))
 
-    codes = _codes()
-    names = (*_COLORS, *_SHAPES)
-    features = codes[torch.tensor([[[names.index(word) for word in one] for one in row] for row in objects])].sum(2)
+    names = [name for values in _ATTRIBUTES for name in values]
+    attributes = torch.tensor([[[names.index(name) for name in one] for one in row] for row in objects])  # [N, K, 4]
+    features = _codes(len(names))[attributes].sum(dim=2)
     features += noise * torch.randn(features.shape, generator=generator)
-    return Scenes(image_ids, features, _boxes(scenes, generator), objects, questions)
+    boxes = _boxes(attributes[..., 2] == names.index("large"), generator)
+    return Scenes(image_ids, features, boxes, objects, questions)
 
 
 def _prior(count: int, part: str, changing: bool) -> list[float]:
@@ -180,31 +187,36 @@ def _prior(count: int, part: str, changing: bool) -> list[float]:
     return prior[::-1] if part == "test" else prior
 
 
-def _scene_giving(answers: dict[str, str], rng: random.Random) -> tuple[list[tuple[str, str]], dict[str, str]]:
-    """A scene and, per question type, a word to ask about that has the wanted answer."""
-    while True:
-        colors, shapes = rng.choices(_COLORS, k=_OBJECTS), rng.sample(_SHAPES, _OBJECTS)
-        objects = list(zip(colors, shapes, strict=True))
-        subjects = {
-            "what color": [s for c, s in objects if c == answers["what color"]],
-            "what shape": [c for c, s in objects if s == answers["what shape"] and colors.count(c) == 1],
-            "is there": [s for s in _SHAPES if (s in shapes) == (answers["is there"] == "yes")],
-            "how many": [c for c in _COLORS if colors.count(c) == int(answers["how many"])],
-        }
-        if all(subjects.values()):
-            return objects, {name: rng.choice(words) for name, words in subjects.items()}
+def _objects_giving(answers: list[int], rng: random.Random) -> list[tuple[str, ...]]:
+    """Four objects, the k-th of which has value number `answers[k]` of attribute k. All else is uniform."""
+    columns = []
+    for k, values in enumerate(_ATTRIBUTES):
+        answer = values[answers[k]]
+        if values in (_COLORS, _SHAPES):  # questions name objects by these, so none may repeat
+            others = rng.sample([value for value in values if value != answer], _OBJECTS - 1)
+        else:
+            others = rng.choices(values, k=_OBJECTS - 1)
+        columns.append([*others[:k], answer, *others[k:]])
+    return list(zip(*columns, strict=True))
 
 
-def _codes() -> Tensor:
-    """Orthonormal rows of a Hadamard matrix, one per colour and shape: dense, and exact on every machine."""
-    rows = range(1, 1 + len(_COLORS) + len(_SHAPES))
-    signs = [[(-1.0) ** (row & column).bit_count() for column in range(FEATURE_DIM)] for row in rows]
+def _codes(count: int) -> Tensor:
+    """Orthonormal rows of a Hadamard matrix: dense, and exact on every machine."""
+    signs = [[(-1.0) ** (row & column).bit_count() for column in range(FEATURE_DIM)] for row in range(1, count + 1)]
     return torch.tensor(signs) / math.sqrt(FEATURE_DIM)
 
 
-def _boxes(scenes: int, generator: torch.Generator) -> Tensor:
+def _boxes(large: Tensor, generator: torch.Generator) -> Tensor:
     """Squares in different cells of a 3 × 3 grid, so that none overlap."""
-    cell = torch.rand(scenes, 9, generator=generator).argsort(dim=1)[:, :_OBJECTS]
-    side = 0.6 + 0.3 * torch.rand(scenes, _OBJECTS, 1, generator=generator)
-    corner = torch.stack([cell % 3, cell // 3], -1) + (1 - side) * torch.rand(scenes, _OBJECTS, 2, generator=generator)
-    return torch.cat([corner, corner + side], -1) / 3
+    cell = torch.rand(len(large), 9, generator=generator).argsort(dim=1)[:, :_OBJECTS]
+    side = torch.where(large, 0.95, 0.55)[..., None]
+    shift = (1 - side) * torch.rand(*large.shape, 2, generator=generator)
+    corner = torch.stack([cell % 3, cell // 3], dim=-1) + shift
+    return torch.cat([corner, corner + side], dim=-1) / 3
+
+
+def _outline(
+    x: float, y: float, radius: float, corners: int, turn: float = 0.0, inner: float = 1.0
+) -> list[tuple[float, float]]:
+    polar = [(math.tau * (turn + i / corners), radius * (inner if i % 2 else 1)) for i in range(corners)]
+    return [(x + r * math.sin(angle), y - r * math.cos(angle)) for angle, r in polar]

@@ -48,8 +48,8 @@ def collate(family, images, questions, *, image_first=True, side="right"):
 
 def repaired(family, images, negatives, **layout):
     return (
-        collate(family, [images[j] for j in negatives.image.index], QUESTIONS, **layout),
-        collate(family, images, [QUESTIONS[j] for j in negatives.question.index], **layout),
+        collate(family, [images[j] for j in negatives.image.partner], QUESTIONS, **layout),
+        collate(family, images, [QUESTIONS[j] for j in negatives.question.partner], **layout),
     )
 
 

@@ -68,7 +68,7 @@ def updn(device="cpu"):
 
 def test_nothing_is_read_back_to_the_host():
     model, batch = updn("meta")  # reading a value of a meta tensor raises
-    assert all(negative.index.is_meta for negative in negative_batches(model, batch))
+    assert all(negative.partner.is_meta for negative in negative_batches(model, batch))
 
 
 def test_copies_are_recognised_whatever_their_padding():
@@ -78,8 +78,8 @@ def test_copies_are_recognised_whatever_their_padding():
     for key in ("input_ids", "attention_mask"):
         batch[key][2] = batch[key][1].roll(3)  # the same question, padded on the left
     draws = [negative_batches(model, batch, generator=seeded(seed)) for seed in range(40)]
-    assert [{int(d.image.index[row]) for d in draws} for row in range(4)] == [{2, 3}, {2, 3}, {0, 1, 3}, {0, 1, 2}]
-    assert [{int(d.question.index[row]) for d in draws} for row in range(4)] == [{2, 3}, {3}, {0, 3}, {0, 1, 2}]
+    assert [{int(d.image.partner[row]) for d in draws} for row in range(4)] == [{2, 3}, {2, 3}, {0, 1, 3}, {0, 1, 2}]
+    assert [{int(d.question.partner[row]) for d in draws} for row in range(4)] == [{2, 3}, {3}, {0, 3}, {0, 1, 2}]
 
 
 def test_one_row_or_one_image_gives_no_negatives():
@@ -109,9 +109,9 @@ def test_each_side_moves_whole(family):
     original, adapter = copy.deepcopy(batch), adapter_for(model)
     negatives = negative_batches(model, batch, generator=seeded())
     own, image, question = (adapter.run(model, b) for b in (batch, negatives.image.batch, negatives.question.batch))
-    torch.testing.assert_close((image.vision, image.question), (own.vision[negatives.image.index], own.question))
+    torch.testing.assert_close((image.vision, image.question), (own.vision[negatives.image.partner], own.question))
     torch.testing.assert_close(
-        (question.vision, question.question), (own.vision, own.question[negatives.question.index])
+        (question.vision, question.question), (own.vision, own.question[negatives.question.partner])
     )
     assert not image.vision.allclose(own.vision) and not question.question.allclose(own.question)
     assert all(negative.valid.all() and negative.batch["labels"].equal(batch["labels"]) for negative in negatives)
