@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import cibext
-from cibext.vqa import commands
+from cibext._bench import commands as bench_commands
+from cibext.vqa import commands as vqa_commands
 
 _EXTRA_MODULES = {"accelerate", "h5py", "matplotlib", "PIL", "sklearn", "tqdm"}
 
@@ -14,7 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cibext", description=cibext.__doc__)
     parser.add_argument("--version", action="version", version=f"cibext {cibext.__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="command")
-    commands.register(subparsers)
+    vqa_commands.register(subparsers)
+    bench_commands.register(subparsers)
     args = parser.parse_args(argv)
     try:
         return args.run(args) or 0

@@ -1,0 +1,73 @@
+"""The measurements. They fail if the contenders disagree, never on speed: `report.py` compares with the targets."""
+
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+import cibext
+from benchmarks.suite import CASES
+from cibext._bench import machine
+from cibext._bench.cases import Case
+from cibext._bench.race import Race, make_step
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case: Case) -> None:
+    race = Race(case, device, graphs=case.batch <= 64)
+    slow = machine.seconds(race.round, device) > 1
+    # pytest-benchmark times cibext; between its rounds, every contender has a turn.
+    benchmark.pedantic(
+        machine.seconds, setup=lambda: race.round() or ((race.steps["cibext"], device), {}), rounds=4 if slow else 20
+    )
+    benchmark.extra_info.update(race.report(results["machine"]))
+    results["results"].append(race.report(results["machine"]))
+
+
+def test_host_cost(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
+    """Forward plus backward on tiny tensors: what Python and the dispatcher cost, beside one built-in op."""
+    steps = {"torch.sum": make_step(lambda x: x.sum(), {"x": torch.ones(2, device=device, requires_grad=True)})}
+    for op in ("club", "nwj", "loss"):
+        steps[op] = Race(Case(op, batch=2, tokens=2, words=2, dim=16, hidden=16), device, []).steps["cibext"]
+    benchmark(steps["club"])
+    rounds = [[machine.seconds(step, device, 200) for step in steps.values()] for _ in range(15)]
+    results["host_seconds"] = dict(zip(steps, np.median(rounds, 0).round(7).tolist(), strict=True))
+
+
+def test_share_of_an_lxmert_step(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
+    """A full-size LXMERT at the paper's shape. A difference of two step times would be all noise, so the regulariser
+    is timed alone, with its own optimiser step, straight after each plain step, while the caches are cold."""
+    from transformers import LxmertConfig, LxmertForQuestionAnswering
+
+    case = Case("loss")
+    model = LxmertForQuestionAnswering(LxmertConfig(num_qa_labels=3129)).to(device).train()  # type: ignore[arg-type]
+    batch = {
+        "input_ids": torch.randint(1000, (case.batch, case.words), device=device),
+        "visual_feats": torch.rand(case.batch, case.tokens, 2048, device=device),
+        "visual_pos": torch.rand(case.batch, case.tokens, 4, device=device),
+        "labels": torch.randint(3129, (case.batch,), device=device),
+    }
+    tokens = case.arguments(device)
+    cib = tokens.pop("module")
+
+    def training_step(module: torch.nn.Module, inputs: dict[str, Any]) -> Any:
+        optimiser = torch.optim.AdamW(cibext.param_groups(module, lr=2e-5))
+
+        def step() -> None:
+            module(**inputs).loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+        step()
+        return step
+
+    plain, regulariser = training_step(model, batch), training_step(cib, tokens)
+    steps: list[float] = []
+    extra: list[float] = []
+    benchmark.pedantic(
+        lambda: extra.append(machine.seconds(regulariser, device)),
+        setup=lambda: steps.append(machine.seconds(plain, device)),
+        rounds=3,
+    )
+    results["lxmert_step_seconds"] = {"plain": round(np.median(steps), 4), "regulariser": round(np.median(extra), 6)}

@@ -1,0 +1,106 @@
+"""One op at one shape: its random inputs, the least work that it needs, and what the baselines would allocate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cibext.nn import CIBLoss
+
+_GAUSSIAN_INPUTS = {
+    "club": ("t", "mu", "logvar"),
+    "l1out": ("t", "mu", "logvar"),
+    "gaussian_skl": ("mu_p", "logvar_p", "mu_q", "logvar_q"),
+    "gaussian_skl_pairs": ("mu_p", "logvar_p", "mu_q", "logvar_q"),
+    "loss": ("t_v", "t_l"),
+}
+_CRITICS = ("critic_scores", "nwj", "infonce", "mine", "jsd")
+OPS = (*_GAUSSIAN_INPUTS, *_CRITICS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The critics score `batch` rows of width `hidden`. The other ops take `batch` groups of `tokens` rows, and only
+    the loss has `words` rows on its other side. `ragged` masks up to half of each group, or a quarter of the rows."""
+
+    op: str
+    batch: int = 64
+    tokens: int = 36
+    words: int = 20
+    dim: int = 768
+    hidden: int = 384
+    dtype: str = "float32"
+    ragged: bool = False
+
+    @property
+    def shape(self) -> str:
+        if self.op in _CRITICS:
+            return f"{self.batch} rows, H={self.hidden}"
+        rows = f"({self.tokens}+{self.words})" if self.op == "loss" else self.tokens
+        return f"{self.batch}x{rows}x{self.dim}"
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.shape} {self.dtype}{' ragged' * self.ragged}"
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """Seeded, and the same on every device."""
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
+            values = torch.randn(shape, generator=generator) * scale
+            return values.to(device, getattr(torch, self.dtype)).requires_grad_()
+
+        def lengths(rows: int) -> torch.Tensor | None:
+            real = torch.randint(max(rows // 2, min(rows, 2)), rows + 1, (self.batch, 1), generator=generator)
+            return (torch.arange(rows) < real).to(device) if self.ragged else None
+
+        if self.op in _CRITICS:
+            critic: dict[str, Any] = {side: normal(self.batch, self.hidden) for side in "ab"}
+            critic |= {"weight": normal(self.hidden, scale=self.hidden**-0.5), "bias": normal(1, scale=0.1)}
+            mask = torch.arange(self.batch, device=device) % 4 != 3 if self.ragged else None
+            return critic if self.op == "critic_scores" else critic | {"mask": mask}
+
+        arguments: dict[str, Any] = {}
+        for name in _GAUSSIAN_INPUTS[self.op]:
+            rows = self.words if name == "t_l" else self.tokens
+            arguments[name] = normal(self.batch, rows, self.dim, scale=0.5 if "logvar" in name else 1.0)
+        if self.op == "loss":
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                module = CIBLoss(self.dim, hidden_dim=self.hidden).to(device)
+            return arguments | {"mask_v": lengths(self.tokens), "mask_l": lengths(self.words), "module": module}
+        masks = ("mask_p", "mask_q") if self.op == "gaussian_skl_pairs" else ("mask",)
+        return arguments | {name: lengths(self.tokens) for name in masks}
+
+    @property
+    def _elements(self) -> int:
+        if self.op in _CRITICS:
+            return 2 * self.batch * self.hidden
+        rows = self.tokens + self.words if self.op == "loss" else len(_GAUSSIAN_INPUTS[self.op]) * self.tokens
+        return self.batch * rows * self.dim
+
+    @property
+    def _pair_elements(self) -> int:
+        return self.batch**2 * self.hidden if self.op in _CRITICS or self.op == "loss" else 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """Every input is read each way, and its gradient written; padding is counted too."""
+        return 3 * self._elements * getattr(torch, self.dtype).itemsize
+
+    @property
+    def operations(self) -> int:
+        """Arithmetic instructions per lane, a multiply-add counting as one, where they outweigh the bytes."""
+        linear = 3 * 2 * self.batch * self.dim * (self.dim + self.hidden) * (self.op == "loss")
+        return 5 * self._pair_elements + linear + 8 * self.batch * self.tokens**2 * self.dim * (self.op == "l1out")
+
+    def memory_needed(self, contender: str) -> int:
+        """A generous estimate in bytes, so that running out of memory can be reported without provoking it."""
+        token_pairs = self.batch * self.tokens**2 * self.dim * (self.op not in (*_CRITICS, "gaussian_skl"))
+        joined = 2 * self.batch**2 * self.dim * (self.op == "loss")
+        floats = {
+            "literal": 4 * self._pair_elements + 7 * token_pairs + 3 * joined,
+            "eager": 3.5 * self._pair_elements,
+            "compile": 0.5 * self._pair_elements,
+        }.get(contender.removesuffix("+graph"), 0)
+        return int(4 * (floats + (3 if contender.startswith("cibext") else 8) * self._elements))

@@ -1,0 +1,134 @@
+"""Times forward plus backward of one case for every contender, interleaved, after checking that they agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cibext import ops
+from cibext._bench import machine
+from cibext._bench.baselines import Eager, Literal
+from cibext._bench.cases import Case
+
+BASELINES = ("literal", "eager", "compile")
+OUT_OF_MEMORY = "out of memory"
+_BURST_SECONDS = 0.03
+Step = Callable[[], Sequence[Tensor]]
+
+
+def leaves(arguments: dict[str, Any]) -> list[Tensor]:
+    tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
+    return tensors + (list(arguments["module"].parameters()) if "module" in arguments else [])
+
+
+def make_step(function: Callable[..., Tensor], arguments: dict[str, Any]) -> Step:
+    """A call that returns the value and every gradient."""
+    inputs = leaves(arguments)
+    upstream: list[Tensor] = []
+
+    def step() -> Sequence[Tensor]:
+        value = function(**arguments)
+        if not upstream:
+            upstream.append(torch.linspace(1, 2, value.numel()).view(value.shape).to(value))
+        return value.detach(), *torch.autograd.grad(value, inputs, upstream)
+
+    return step
+
+
+def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest error of any tensor, relative to its norm. A single number may be 0, so it is measured against 1."""
+    errors = []
+    for got, wanted in zip(results, expected, strict=True):
+        size = wanted.double().norm().clamp(min=1.0 if wanted.numel() == 1 else 1e-30)
+        errors.append(((got.to(wanted.device).double() - wanted).norm() / size).item())
+    return float(np.max(errors))  # NaN if any is
+
+
+def _function(contender: str, op: str) -> Callable[..., Tensor]:
+    if contender == "cibext":
+        return (lambda module, **tokens: module(**tokens).loss) if op == "loss" else getattr(ops, op)
+    method = getattr(Literal() if contender == "literal" else Eager(), op)
+
+    def widened(**arguments: Any) -> Tensor:
+        floats = {name: x.float() for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+        return method(**arguments | floats)
+
+    if contender != "compile":
+        return widened
+    torch.compiler.reset()
+    return torch.compile(widened, fullgraph=True, dynamic=False)
+
+
+def _graphed(step: Step) -> Step:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+
+    def replay() -> Sequence[Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+class Race:
+    """With `graphs`, on a GPU, cibext and the compiled baseline also run as CUDA graphs."""
+
+    def __init__(
+        self, case: Case, device: torch.device, baselines: Sequence[str] = BASELINES, *, graphs: bool = False
+    ) -> None:
+        self.case, self.device = case, device
+        self.steps: dict[str, Step] = {}
+        self.results: dict[str, Any] = {}
+        if case.memory_needed("cibext") > machine.free_memory(device):
+            raise ValueError(f"{case} does not fit in the memory of {device}")
+        arguments = case.arguments(device)
+        for name in ("cibext", *baselines):
+            if case.memory_needed(name) > 0.8 * machine.free_memory(device):
+                self.results[name] = OUT_OF_MEMORY
+                continue
+            function = _function(name, case.op)
+            self._enter(name, make_step(function, arguments))
+            if graphs and device.type == "cuda" and name in ("cibext", "compile"):
+                self._enter(f"{name}+graph", _graphed(make_step(function, case.arguments(device))))
+        self._samples: dict[str, list[float]] = {name: [] for name in self.steps}
+        self._calls = {name: self._burst_length(step) for name, step in self.steps.items()}
+
+    def _enter(self, name: str, step: Step) -> None:
+        results = step()
+        if name != "cibext":
+            error = difference(results, self.steps["cibext"]())
+            # The baselines cancel in float32; half-precision gradients round differently.
+            if not error <= (1e-3 if self.case.dtype == "float32" else 1e-2):
+                raise ArithmeticError(f"{self.case}: {name} and cibext differ by {error:.2g}")
+        del results
+        self.steps[name] = step
+        self.results[name] = {"peak_bytes": machine.peak_memory(step, self.device)}
+
+    def _burst_length(self, step: Step) -> int:
+        return max(1, int(_BURST_SECONDS / machine.seconds(step, self.device)))
+
+    def round(self) -> None:
+        """A short burst of calls by each contender, cibext last. Untimed calls first restore the caches."""
+        for name, step in reversed(self.steps.items()):
+            calls = self._calls[name]
+            if calls > 1:
+                machine.seconds(step, self.device, 1 + calls // 8)
+            self._samples[name].append(machine.seconds(step, self.device, calls))
+
+    def report(self, ceilings: dict[str, float]) -> dict[str, Any]:
+        """Seconds per call: the median and quartiles over the rounds so far, and the floor that `ceilings` set."""
+        for name, samples in self._samples.items():
+            quartiles = (float(f"{x:.4g}") for x in np.quantile(samples, [0.25, 0.5, 0.75]))
+            self.results[name] |= dict(zip(("q1", "median", "q3"), quartiles, strict=True))
+        moving = self.case.bytes_moved / ceilings["bytes_per_second"]
+        floor = max(moving, self.case.operations / ceilings["operations_per_second"])
+        return {"case": asdict(self.case), "floor": float(f"{floor:.4g}"), "contenders": self.results}

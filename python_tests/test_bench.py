@@ -1,0 +1,68 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cibext import ops
+from cibext._bench import machine, race
+from cibext._bench.cases import OPS, Case
+from cibext.cli import main
+
+CPU = torch.device("cpu")
+TINY = ["--batch", "4", "--tokens", "3", "--dim", "8", "--hidden", "8", "--device", "cpu", "--no-compile"]
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(race, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(machine, "keep_freed_memory", lambda: None)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_baselines_compute_what_the_ops_do(op, ragged):
+    entrants = race.Race(Case(op, 8, 6, 4, 12, 10, ragged=ragged), CPU, ["literal", "eager"]).steps
+    for name in ("literal", "eager"):
+        assert race.difference(entrants[name](), entrants["cibext"]()) < 2e-5
+
+
+def test_a_wrong_gradient_stops_the_race_and_fails_the_doctor(monkeypatch, capsys):
+    club = ops.club
+    monkeypatch.setattr(ops, "club", lambda t, **rest: club(t + (t - t.detach()) / 100, **rest))
+    with pytest.raises(ArithmeticError, match="eager and cibext differ"):
+        race.Race(Case("club", 4, 6, 4, 12), CPU, ["eager"])
+    assert main(["doctor"]) == 1
+    assert "WRONG club" in capsys.readouterr().out
+
+
+def test_doctor_passes_and_says_what_was_built(capsys):
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ["cuda_archs", "cpu_isa", *OPS])
+
+
+def test_a_baseline_that_would_not_fit_is_reported_and_not_run(monkeypatch):
+    case = Case("nwj", batch=32, hidden=8)
+    monkeypatch.setattr(machine, "free_memory", lambda device: case.memory_needed("eager"))
+    assert race.Race(case, CPU, ["eager"]).results["eager"] == "out of memory"
+    with pytest.raises(ValueError, match="does not fit"):
+        race.Race(replace(case, batch=10**9), CPU)
+
+
+def test_bench_prints_a_table_or_json(capsys):
+    assert main(["bench", *TINY]) == 0
+    assert "| club | 4x3x8" in capsys.readouterr().out
+    assert main(["bench", *TINY, "--ops", "jsd", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert list(result["contenders"]) == ["cibext", "literal", "eager"]
+    assert all(0 < row["q1"] <= row["median"] <= row["q3"] for row in result["contenders"].values())
+
+
+def test_bench_refuses_bad_options(capsys):
+    assert main(["bench", "--device", "cuda:99"]) == 2
+    with pytest.raises(SystemExit):
+        main(["bench", "--batch", "1"])
+    errors = capsys.readouterr().err
+    assert "--device cuda:99 is not here" in errors
+    assert "at least 2" in errors
