@@ -3,7 +3,7 @@
     python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER
     python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER --steps 30 --batch-size 4 --image-size 256   # on a CPU
 
-It needs peft and accelerate.
+It needs peft, accelerate and pillow; with transformers 5.17, torchvision too.
 """
 
 import argparse

@@ -14,7 +14,7 @@ _CONFIG = {
     **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
 TRAINING = ["--backbone", "lxmert", "--cib", "--lr", "2e-3", "--warmup-steps", "100", "--log-steps", "25"]
-EPOCHS = 8
+EPOCHS = 5
 TERMS = {
     "vqa": "task loss",
     "upper_v": "CLUB bound on the visual tokens",

@@ -1,7 +1,6 @@
 """`cibext train`: a backbone, CIB and D-VQA put together and handed to transformers' Trainer."""
 
 import hashlib
-import math
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -62,7 +61,7 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
 
     set_seed(args.seed)
     model = models.initial_model(backbone, config, args.model)
-    _start_at_prior(model, sum(sum(row.values()) for row in targets) / len(targets) / len(answers), len(answers))
+    _start_at_prior(model, targets, len(answers))
     if args.word_vectors:
         found = models.load_word_vectors(model, tokenizer, args.word_vectors)
         _say(arguments, f"vectors for {found:,} of {len(tokenizer):,} words")
@@ -152,11 +151,16 @@ def _say(arguments: TrainingArguments, message: str) -> None:
         print(message, file=sys.stderr)
 
 
-def _start_at_prior(model: nn.Module, mean_target: float, answers: int) -> None:
-    """A new head would give every answer probability 1/2, and spend its first steps unlearning that."""
+@torch.no_grad()
+def _start_at_prior(model: nn.Module, targets: Sequence[dict[int, float]], answers: int) -> None:
+    """A new head gives every answer probability 1/2, and would bend the pretrained encoder to unlearn that."""
     last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
-    if last and last[0].out_features == answers and not last[0].bias.any() and 0 < mean_target < 1:
-        nn.init.constant_(last[0].bias, math.log(mean_target / (1 - mean_target)))
+    if last and last[0].out_features == answers and not last[0].bias.any():
+        totals = [0.5] * answers  # half a vote keeps an unseen answer's log-odds finite
+        for row in targets:
+            for answer, value in row.items():
+                totals[answer] += value
+        last[0].bias.copy_((torch.tensor(totals) / (len(targets) + 1)).logit())
 
 
 def _digest(batcher: Batcher) -> str:

@@ -58,7 +58,11 @@ def test_smolvlm_example(data, example):
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", extra_special_tokens=special)
     template = "[CLS] <image> {{ messages[0].content[1].text }} [SEP]"
-    processor = hf.Idefics3Processor(hf.Idefics3ImageProcessorPil(), tokenizer, chat_template=template)
+    try:
+        image_processor = hf.Idefics3ImageProcessorPil()
+    except ImportError:
+        pytest.skip("this version of transformers needs torchvision for SmolVLM's images")
+    processor = hf.Idefics3Processor(image_processor, tokenizer, chat_template=template)
     processor.image_processor.size = {"longest_edge": 128}
     processor.save_pretrained(data / "model")
     vision = f.VISION | {"image_size": 128, "patch_size": 16}

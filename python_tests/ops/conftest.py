@@ -1,4 +1,3 @@
-import importlib.util
 import os
 
 import pytest
@@ -6,14 +5,13 @@ import torch
 
 from cibext.ops import _native, _registry
 
+from ..emulator import load
+
 EMULATOR = os.environ.get("CIBEXT_TEST_EMULATOR")
 GPUS = ["cuda"] if torch.cuda.is_available() else []
 
 if EMULATOR:
-    spec = importlib.util.spec_from_file_location("_emulated", EMULATOR)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    _native.emulate(module)
+    _native.emulate(load(EMULATOR))
 
 
 @pytest.fixture(params=["emulator"] if EMULATOR else _native.CPU_ISAS + GPUS)

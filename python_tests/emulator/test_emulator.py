@@ -1,0 +1,132 @@
+"""The CUDA kernels and launchers, compiled for the CPU. One file, so that one worker builds them, once."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import cibext
+from cibext.ops import _native
+
+from ..conftest import ROOT
+from ..ops.cases import ALL, evaluate, make, native
+from . import load
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
+
+BUILD = ROOT / "build" / "emulator"  # kept, so that a second run compiles only what changed
+# The tests that take every path of every kernel, and that a race or an overrun would spoil.
+PATHS = "random_shapes or recomputing or padding or few_real or empty or expanded or unequal"
+
+
+def run(*command, **variables):
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def build(target):
+    run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-DCIBEXT_EMULATOR=ON", f"-DPython_EXECUTABLE={sys.executable}")
+    run("cmake", "--build", BUILD, "--target", target)
+    return BUILD / target
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return str(build("plain") / "_emulated.so")
+
+
+@pytest.fixture(scope="module")
+def faults():
+    return build("faults")
+
+
+def run_op_tests(module, *selection, **variables):
+    options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-m", "kernel", *selection]
+    output = run(sys.executable, "-m", "pytest", "python_tests/ops", *options, CIBEXT_TEST_EMULATOR=module, **variables)
+    assert " passed" in output
+
+
+def test_every_kernel_test_passes(plain):
+    run_op_tests(plain, CIBEXT_EMULATOR_ORDER="shuffled")
+
+
+@pytest.mark.parametrize(("order", "card"), [("forward", "tiny"), ("reverse", "usual")])
+def test_other_thread_orders(plain, order, card):
+    selection = f"{PATHS} or several_tiles" if card == "tiny" else PATHS
+    run_op_tests(plain, "-k", selection, CIBEXT_EMULATOR_ORDER=order, CIBEXT_EMULATOR_CARD=card)
+
+
+def test_under_address_and_undefined_behaviour_sanitizers():
+    module = str(build("sanitized") / "_emulated.so")
+    # Python was not built with the sanitizer, which must be loaded first, and finds C++'s exceptions only then.
+    libraries = [run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")]
+    sanitizer = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    selection = "(recomputing and (nwj or l1out)) or few_real or empty or unequal or float64 or views"
+    run_op_tests(module, "-k", selection, CIBEXT_EMULATOR_CARD="tiny", **sanitizer)
+
+
+@pytest.mark.parametrize(
+    ("fault", "order", "outcome"),
+    [
+        ("none", "shuffled", "right"),
+        ("no_barrier_after_first", "reverse", "wrong"),
+        ("no_barrier_after_last", "forward", "wrong"),
+        ("unwritten_shared", "forward", "wrong"),
+        ("divergent_shuffle", "forward", "lanes of a warp diverged"),
+        ("divergent_barrier", "forward", "warps of a block diverged"),
+        ("misaligned_load", "forward", "misaligned address"),
+        ("misaligned_store", "forward", "misaligned address"),
+        ("shared_overrun", "forward", "written past the size"),
+        ("too_many_threads", "forward", "invalid configuration"),
+        ("too_many_blocks", "forward", "2^31 - 1 CUDA blocks"),
+        ("too_much_shared", "forward", "too much shared memory"),
+    ],
+)
+def test_the_emulator_finds_a_planted_fault(faults, fault, order, outcome):
+    assert outcome in run(faults, fault, CIBEXT_EMULATOR_ORDER=order)
+
+
+@pytest.fixture
+def launches(plain, tmp_path, monkeypatch):
+    """Logs launches instead of running them. Calling it gives (device, stream, blocks, threads) of each so far."""
+    log = tmp_path / "launches"
+    monkeypatch.setenv("CIBEXT_EMULATOR_LOG", str(log))
+    monkeypatch.setattr(_native, "_emulator", load(plain).cuda)
+    return lambda: [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_launches_at_the_papers_shape(launches, name):
+    critic = "weight" in make(name)
+    evaluate(native(name), make(name, 1, 64, 384) if critic else make(name, 64, 36, 768))
+    expected = {"l1out": 4, "critic_scores": 3}.get(name, 4 if critic else 3)
+    assert len(launches()) == expected, launches()
+    assert sum(blocks >= 132 for _, _, blocks, _ in launches()) >= 2, launches()  # the heavy one of each direction
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_one_huge_group_fills_the_card(launches, name):
+    evaluate(native(name), make(name, 1, 2304, 768))
+    assert sum(blocks >= 132 for _, _, blocks, _ in launches()) >= 2, launches()
+
+
+def test_the_default_loss_takes_seven_native_launches(launches):
+    tokens = [torch.randn(64, rows, 768, requires_grad=True) for rows in (36, 20)]
+    cibext.CIBLoss(768)(*tokens).loss.backward()
+    assert len(launches()) == 7
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_launches_go_to_the_given_device_and_stream(launches, monkeypatch, name):
+    kernels = _native._emulator
+
+    class Elsewhere:
+        def __getattr__(self, kernel):
+            return lambda fields, threads, _, __, allocate: getattr(kernels, kernel)(fields, threads, 3, 77, allocate)
+
+    monkeypatch.setattr(_native, "_emulator", Elsewhere())
+    evaluate(native(name), make(name))
+    assert {launch[:2] for launch in launches()} == {(3, 77)}

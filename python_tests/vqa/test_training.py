@@ -1,0 +1,303 @@
+import inspect
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import cibext
+from cibext.cli import main
+from cibext.dvqa import DVQA
+from cibext.vqa import models, read_questions, training
+from cibext.vqa.commands import train as train_command
+from cibext.vqa.families import FAMILIES, Padded
+from cibext.vqa.inference import Predictor
+
+from .conftest import CONFIGS, ONE_LAYER
+from .files import answered, asked, write
+
+BOTH = ("--cib", "--beta", 0.01, "--hidden-dim", 8, "--dvqa", "--tau", 1)
+
+
+def weights(run):
+    return load_file(run / "model.safetensors")
+
+
+def assert_same_weights(first, second, **tolerance):
+    torch.testing.assert_close(weights(first), weights(second), **tolerance or {"rtol": 0, "atol": 0})
+
+
+@pytest.mark.parametrize("backbone", FAMILIES)
+def test_every_backbone_trains_and_answers_the_same_at_any_batch_size(toy, tmp_path, backbone):
+    log = toy.train(tmp_path, *BOTH, backbone=backbone)
+    assert [entry["sample"] > 0 for entry in log] == [False] * 3 + [True] * 3
+    for entry in log:
+        parts = sum(entry[name] for name in ("vqa", "question", "vision", "debiased", "contrastive", "cib"))
+        assert entry["loss"] == pytest.approx(parts + 3 * entry["sample"], rel=1e-5)
+        terms = entry["upper_v"] + entry["upper_l"] - entry["lower_vl"] + entry["skl"]
+        assert entry["cib"] == pytest.approx(0.01 * terms, rel=1e-4)
+
+    results = toy.predict(tmp_path, "--bias-weights", tmp_path / "bias.json")
+    assert [list(row) for row in results] == [["question_id", "answer"]] * 6
+    bias = json.loads((tmp_path / "bias.json").read_text())
+    assert (list(bias["question"]), list(bias["vision"])) == (["color", "is"], ["9.png", "10.png", "11.png"])
+
+    joint = []
+    for batch_size in 1, 6:  # padding of words, regions and pixels must not matter
+        args = Namespace(features=[toy.folder / "features"], images=[toy.folder / "images"], workers=0)
+        args.batch_size = batch_size
+        with Predictor(tmp_path, read_questions(toy.questions, split="test"), args) as predictor:
+            joint.append(predictor.joint_features())
+            if backbone != "vilt":
+                attention = predictor.attention()
+                assert [sum(row[:count]) for row, count in zip(attention, [3, 3, 4, 4, 5, 5], strict=True)] == (
+                    pytest.approx([1] * 6)
+                )
+    torch.testing.assert_close(*joint, rtol=1e-4, atol=1e-5)
+
+
+def test_box_encodings_of_the_original_models():
+    features, boxes = torch.tensor([[[2.0], [4.0], [0.0]]]), torch.tensor([0.1, 0.2, 0.5, 0.7]).expand(1, 3, 4)
+    batch = Padded(torch.tensor([[5]]), torch.tensor([[1]]), features, boxes, torch.tensor([[1, 1, 0]]))
+    uniter, vilbert, vlbert = (FAMILIES[name].inputs(batch) for name in ("uniter", "vilbert", "vlbert"))
+    assert uniter["img_pos_feat"][0, 0].tolist() == pytest.approx([0.1, 0.2, 0.5, 0.7, 0.4, 0.5, 0.2])
+    assert (vilbert["input_imgs"][0, 0].item(), vilbert["image_loc"][0, 0].tolist()) == (3, [0, 0, 1, 1, 1])
+    assert vlbert["boxes"][0, [0, 3]].tolist() == [[0, 0, 1, 1, 3], [-2] * 5]
+
+
+@pytest.fixture(scope="module")
+def trained(toy, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    toy.train(run, "--epochs", 60, "--batch-size", 18, "--log-steps", 20, "--lr", 0.02)
+    return run
+
+
+def test_a_trained_run_is_right_and_loads_without_cibext(toy, trained):
+    assert [row["answer"] for row in toy.predict(trained)] == ["red", "yes", "lime", "no", "blue", "no"]
+    model, report = transformers.LxmertForQuestionAnswering.from_pretrained(trained, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(model.state_dict(), weights(trained))
+
+
+def test_a_run_can_start_from_another(toy, trained, tmp_path):
+    toy.train(tmp_path, "--model", trained, "--lr", 0, "--epochs", 1)
+    assert_same_weights(tmp_path, trained)
+
+
+def test_edited_images_are_predicted_with_their_image_id(toy, trained, tmp_path):
+    questions = write(tmp_path / "q.json", {"questions": [asked(1, 9, "Color?"), asked(1, 10, "Color?")]})
+    flags = ["--questions", questions, "--features", toy.folder / "features", "--output", tmp_path / "p.json"]
+    assert main(["predict", "--model", str(trained), *map(str, flags)]) == 0
+    assert json.loads((tmp_path / "p.json").read_text()) == [
+        {"question_id": 1, "answer": "red", "image_id": 9},
+        {"question_id": 1, "answer": "lime", "image_id": 10},
+    ]
+
+
+def test_version_1_runs_stay_readable(toy, trained, tmp_path, capsys):
+    for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(trained / name, tmp_path)
+    run = {"format": "cibext-run", "version": 1, "backbone": "lxmert", "data": ""}
+    run["config"] = CONFIGS["lxmert"] | {"vocab_size": 11, "visual_feat_dim": 6, "num_qa_labels": 5}
+    run["answers"] = ["no", "red", "yes", "lime", "blue"]
+    run["settings"] = {"max_tokens": 20, "from_images": False, "cib": None, "dvqa": None}
+    write(tmp_path / "run.json", run)
+    assert toy.predict(tmp_path) == toy.predict(trained)
+    write(tmp_path / "run.json", run | {"version": 2})
+    assert main(toy.train_arguments(tmp_path)) == 2
+    assert "newer cibext" in capsys.readouterr().err
+
+
+class Stopped(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(toy, tmp_path_factory):
+    run = tmp_path_factory.mktemp("whole")
+    toy.train(run, *BOTH, "--lower", "mine", "--epochs", 3)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "resumes_from"),
+    [
+        (training._Trainer, "compute_loss", 1, None),  # before any checkpoint
+        (training._Trainer, "compute_loss", 6, 4),  # inside an epoch, after tau
+        (training._Trainer, "_save_rng_state", 4, 6),  # inside a checkpoint; the one before ends an epoch
+        (training._Checkpoints, "on_save", 2, 2),  # a checkpoint written but not yet marked
+        (training.RunFolder, "write_weights", 2, 9),  # inside the final files
+    ],
+)
+def test_a_stopped_run_resumes_to_the_same_weights(
+    toy, uninterrupted, tmp_path, monkeypatch, capsys, owner, method, call, resumes_from
+):
+    options, original, calls = (*BOTH, "--lower", "mine", "--epochs", 3, "--save-steps", 2), getattr(owner, method), []
+
+    def stop(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == call:
+            raise Stopped
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, stop)
+    with pytest.raises(Stopped):
+        toy.train(tmp_path, *options)
+    monkeypatch.undo()
+    log = toy.train(tmp_path, *options)
+    messages = capsys.readouterr().err
+    assert f"resuming from checkpoint-{resumes_from}\n" in messages if resumes_from else "resuming" not in messages
+    assert_same_weights(tmp_path, uninterrupted)
+    assert log == json.loads((uninterrupted / "log.json").read_text())
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_two_processes_killed_in_a_checkpoint_resume_to_one_processs_weights(toy, tmp_path):
+    quiet = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = write(tmp_path / "config.json", CONFIGS["lxmert"] | quiet)
+    # Under tiny gradients, such as a key bias's, Adam would turn rounding noise into full steps: so compare losses.
+    options = ["--config", config, "--cib", "--beta", 0.01, "--gather", "--batch-size", 6, "--save-steps", 2]
+    script = tmp_path / "killed.py"
+    script.write_text(
+        "import os, signal, sys, pathlib\n"
+        "from cibext.cli import main\n"
+        "from cibext.vqa.training import _Trainer\n"
+        "save = _Trainer._save_rng_state\n"
+        "def die(self, folder):\n"
+        "    if folder.endswith('-4'):\n"
+        "        os.kill(os.getpid(), signal.SIGKILL)\n"
+        "    save(self, folder)\n"
+        "_Trainer._save_rng_state = die\n"
+        "main(sys.argv[1:])\n"
+    )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    arguments = toy.train_arguments(tmp_path / "two", *options)
+    environment = os.environ | {"PYTHONPATH": str(Path(cibext.__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+    killed, resumed = (
+        subprocess.run([*torchrun, *program, *arguments], capture_output=True, text=True, env=environment, timeout=300)
+        for program in ([script], ["-m", "cibext"])
+    )
+    assert signal.SIGKILL.name in killed.stderr
+    assert resumed.returncode == 0 and "resuming from checkpoint-2" in resumed.stderr, resumed.stderr
+    one, two = toy.train(tmp_path / "one", *options), json.loads((tmp_path / "two" / "log.json").read_text())
+    for term in "loss", "lower_vl", "grad_norm":
+        assert [entry[term] for entry in two] == pytest.approx([entry[term] for entry in one], rel=1e-3, abs=1e-5)
+
+
+def test_accumulation_and_bfloat16_leave_the_first_step_unchanged(toy, tmp_path):
+    quiet = write(
+        tmp_path / "c.json", CONFIGS["lxmert"] | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    )
+    options = ["--config", quiet, "--cib", "--beta", 0.1, "--terms", "no_lower", "--batch-size", 18, "--epochs", 1]
+    whole, parts, half = (
+        toy.train(tmp_path / str(i), *options, *more)[0]
+        for i, more in enumerate([(), ("--accumulate", 3), ("--precision", "bf16")])
+    )
+    for term in "loss", "grad_norm":
+        assert parts[term] == pytest.approx(whole[term], rel=1e-5)
+        assert half[term] == pytest.approx(whole[term], rel=0.02) and half[term] != whole[term]
+
+
+def test_every_option_of_the_losses_has_a_flag():
+    derived = {"visual_dim", "text_dim", "visual_input_dim", "text_input_dim"}
+    assert set(train_command._CIB) == set(inspect.signature(cibext.CIBLoss).parameters) - derived | {"tap"}
+    assert set(train_command._DVQA) == set(inspect.signature(DVQA).parameters) - {"model", "generator", "adapter"}
+
+
+def test_options_reach_the_losses(toy, tmp_path):
+    cib = ["--cib", "--tap", "final", "--density", "learned", "--logvar-range", -2, 2, "--terms", "compression"]
+    entry = toy.train(tmp_path, *cib, "--dvqa", "--no-vision-branch", "--no-image-negatives", "--epochs", 1)[0]
+    assert entry["skl"] == 0 and entry["upper_v"] != 0
+    assert {"question", "negative_question"} <= set(entry) and not {"vision", "negative_image"} & set(entry)
+
+
+def test_the_defaults_are_the_papers(monkeypatch, toy):
+    seen = []
+    monkeypatch.setattr(training, "train", lambda questions, args: seen.append(args))
+    main(["train", "--annotations", str(toy.questions), "--output", "unused", "--dvqa"])
+    paper = {"lr": 2e-5, "warmup_steps": 1000, "schedule": "linear", "batch_size": 64, "epochs": 10, "max_tokens": 20}
+    assert vars(seen[0]) | paper | {"dvqa": {"tau": 6}, "cib": None} == vars(seen[0])
+
+
+def test_pictures_become_grid_features_once(toy, tmp_path, capsys):
+    network = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=2, hidden_sizes=[4], depths=[1]))
+    network.save_pretrained(tmp_path / "net")
+    write(tmp_path / "net" / "preprocessor_config.json", {})
+    annotations = write(tmp_path / "a.json", [answered(i, i, ["red"] * 8 + ["pink"] * 2) for i in range(4)])
+    questions = write(tmp_path / "q.json", [asked(i, i) for i in range(4)])
+    data = ["--annotations", annotations, "--questions", questions, "--images", toy.folder / "images"]
+    flags = ["--backbone", "uniter", "--config", toy.folder / "uniter.json", "--network", tmp_path / "net", "--grid", 2]
+    for extracts in True, False:
+        assert main(["train", *map(str, [*data, *flags, "--epochs", 1, "--output", tmp_path / "run"])]) == 0
+        assert ("grid features" in capsys.readouterr().err) == extracts
+    assert main(["predict", *map(str, [*data, "--model", tmp_path / "run", "--output", tmp_path / "p.json"])]) == 0
+    assert [row["answer"] for row in json.loads((tmp_path / "p.json").read_text())] == ["red"] * 4
+
+
+@pytest.mark.parametrize("backbone", ["lxmert", "visualbert", "uniter", "vilbert"])
+def test_a_text_encoder_starts_the_text_side(toy, trained, tmp_path, backbone):
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=11, **ONE_LAYER))
+    bert.save_pretrained(tmp_path / "bert")
+    toy.train(tmp_path / "run", "--model", tmp_path / "bert", "--tokenizer", trained, "--lr", 0, backbone=backbone)
+    prefix, state = models._TEXT_ENCODERS[backbone], weights(tmp_path / "run")
+    for key, value in bert.state_dict().items():
+        assert key.startswith("pooler") or torch.equal(state[f"{prefix}.{key}"], value), key
+
+
+def test_original_checkpoints_and_word_vectors(toy, tmp_path):
+    toy.train(tmp_path / "first", backbone="uniter")
+    torch.save(weights(tmp_path / "first"), tmp_path / "uniter.pt")
+    toy.train(
+        tmp_path / "second", "--model", tmp_path / "uniter.pt", "--tokenizer", "words", "--lr", 0, backbone="uniter"
+    )
+    assert_same_weights(tmp_path / "first", tmp_path / "second")
+
+    (tmp_path / "glove.txt").write_text("other 0 0 0 0\nred 1 2 3 -4\r\n")
+    toy.train(tmp_path / "updn", "--word-vectors", tmp_path / "glove.txt", "--lr", 0, backbone="updn")
+    assert [1, 2, 3, -4] in weights(tmp_path / "updn")["w_emb.emb.weight"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--beta", 1], "--beta would do nothing without --cib"),
+        (["--no-vision-branch"], "--no-vision-branch would do nothing without --dvqa"),
+        (["--accumulate", 3], "not a multiple"),
+        (["--split", "val"], "--split may be test, train, all"),
+        (["--min-answer-count", 99], "no answer occurs 99 times"),
+        (["--model", "./absent"], "no such file or folder"),
+        (["--max-tokens", 40], "from 3 to 32"),
+        (["--lr", 1e30, "--max-grad-norm", 0], "weights became NaN or infinite"),
+    ],
+)
+def test_mistakes_get_one_clear_line(toy, tmp_path, capsys, options, message):
+    assert main(toy.train_arguments(tmp_path, *options)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_no_run_and_no_input_is_overwritten(toy, uninterrupted, capsys):
+    before = weights(uninterrupted)
+    assert main(toy.train_arguments(uninterrupted, *BOTH, "--lower", "mine", "--epochs", 4)) == 2
+    assert "epochs was 3, now 4" in capsys.readouterr().err
+    assert main(toy.train_arguments(uninterrupted, *BOTH, "--lower", "mine", "--epochs", 3, "--split", "all")) == 2
+    assert "the data differs" in capsys.readouterr().err
+    assert main(toy.train_arguments(toy.folder)) == 2
+    assert "holds other files" in capsys.readouterr().err
+    assert main(["predict", *map(str, [*toy.data, "--model", uninterrupted, "--output", toy.questions])]) == 2
+    assert "one of the inputs" in capsys.readouterr().err
+    torch.testing.assert_close(weights(uninterrupted), before)
