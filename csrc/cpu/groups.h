@@ -11,7 +11,6 @@
 namespace cib::CIB_ISA {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 4;
 constexpr int64_t kRowsPerSum = 64;       // longer sums continue in a compensated total
 constexpr int64_t kStripFeatures = 1024;  // the most that one task covers
 constexpr int64_t kCellFeatures = 64;     // values are summed in cells of this many features, whatever the strips are

@@ -103,6 +103,8 @@ CIB_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
 CIB_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 CIB_INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+constexpr int64_t kRowsAtOnce = 4;  // that the Gaussian kernels walk side by side
+
 // One group of a tensor. Missing lanes, and all of an absent tensor, read as 0; writes to them are dropped.
 // The storage dtype is a well-predicted branch, so one copy of a kernel serves every mix of dtypes.
 template <class T>
@@ -118,6 +120,7 @@ class Matrix {
   template <class Lanes>
   CIB_INLINE Vec<T> load(int64_t row, int64_t d, Lanes lanes) const {
     const char* from = data_ + row * pitch_;
+    prefetch_below(from, d);
     if (__builtin_expect(dtype_ == kNative, 1)) return read<Vec<T>>(from + d * sizeof(T), lanes, sizeof(T));
     if constexpr (kNative == DType::F32) {
       if (dtype_ == DType::BF16) return from_bf16(read<Halves>(from + d * 2, lanes, 2));
@@ -129,6 +132,7 @@ class Matrix {
   template <class Lanes>
   CIB_INLINE void store(int64_t row, int64_t d, Lanes lanes, Vec<T> v) const {
     char* to = data_ + row * pitch_;
+    prefetch_below(to, d);
     if (__builtin_expect(dtype_ == kNative, 1)) return write(to + d * sizeof(T), v, lanes, sizeof(T));
     if constexpr (kNative == DType::F32) {
       if (dtype_ == DType::BF16) return write(to + d * 2, to_bf16(v), lanes, 2);
@@ -141,6 +145,11 @@ class Matrix {
   }
 
  private:
+  // Hardware prefetchers lose track of several rows in one page. A prefetch past the end does not fault.
+  CIB_INLINE void prefetch_below(const char* row, int64_t d) const {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(row) + d * item_ + kRowsAtOnce * pitch_));
+  }
+
   static constexpr DType kNative = std::is_same_v<T, float> ? DType::F32 : DType::F64;
   DType dtype_;
   int64_t item_;
