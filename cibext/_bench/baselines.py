@@ -72,11 +72,18 @@ class Eager:
 
     def _bound(self, formula: Callable[..., Tensor], scores: Tensor, mask: Tensor | None) -> Tensor:
         """formula(scores, matched, mismatched, n): the middle two average over their pairs."""
-        different = ~torch.eye(len(scores), dtype=torch.bool, device=scores.device)
         n = scores.new_full((), len(scores)) if mask is None else mask.sum()
-        off = different if mask is None else different & mask & mask[:, None]
-        rows = None if mask is None else mask[None]
-        return formula(scores, lambda x: _mean(x[None], rows), lambda x: (x * off).sum() / (n * (n - 1)), n)
+        real = None if mask is None else mask.to(scores.dtype)
+
+        def matched(x: Tensor) -> Tensor:
+            return x.mean() if real is None else x @ real / n
+
+        def mismatched(x: Tensor) -> Tensor:
+            # Masking the diagonal instead would stop the compiler from vectorising the backward pass.
+            total = x.sum() if real is None else real @ x @ real
+            return (total - n * matched(x.diagonal())) / (n * (n - 1))
+
+        return formula(scores, matched, mismatched, n)
 
     @staticmethod
     def _nwj(s: Tensor, matched: Any, mismatched: Any, n: Tensor) -> Tensor:
@@ -151,9 +158,8 @@ class Literal(Eager):
         return _mean(_row_mean(pairs, mask_p)[:, 0], mask_q)
 
     def critic_scores(self, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return F.linear(torch.relu(a[:, None].repeat(1, len(b), 1) + b.repeat(len(a), 1, 1)), weight[None], bias)[
-            ..., 0
-        ]
+        hidden = torch.relu(a[:, None].repeat(1, len(b), 1) + b.repeat(len(a), 1, 1))
+        return F.linear(hidden, weight[None], bias)[..., 0]
 
     def _token_terms(self, t_v: Tensor, t_l: Tensor, mask_v: Any, mask_l: Any) -> tuple[Tensor, Tensor, Tensor]:
         skl = _mean(_row_mean(-self._log_q(t_v, t_l, None), mask_v)[:, 0], mask_l)

@@ -14,8 +14,8 @@ _GAUSSIAN_INPUTS = {
     "gaussian_skl_pairs": ("mu_p", "logvar_p", "mu_q", "logvar_q"),
     "loss": ("t_v", "t_l"),
 }
-_CRITICS = ("critic_scores", "nwj", "infonce", "mine", "jsd")
-OPS = (*_GAUSSIAN_INPUTS, *_CRITICS)
+CRITICS = ("critic_scores", "nwj", "infonce", "mine", "jsd")
+OPS = (*_GAUSSIAN_INPUTS, *CRITICS)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Case:
 
     @property
     def shape(self) -> str:
-        if self.op in _CRITICS:
+        if self.op in CRITICS:
             return f"{self.batch} rows, H={self.hidden}"
         rows = f"({self.tokens}+{self.words})" if self.op == "loss" else self.tokens
         return f"{self.batch}x{rows}x{self.dim}"
@@ -54,7 +54,7 @@ class Case:
             real = torch.randint(max(rows // 2, min(rows, 2)), rows + 1, (self.batch, 1), generator=generator)
             return (torch.arange(rows) < real).to(device) if self.ragged else None
 
-        if self.op in _CRITICS:
+        if self.op in CRITICS:
             critic: dict[str, Any] = {side: normal(self.batch, self.hidden) for side in "ab"}
             critic |= {"weight": normal(self.hidden, scale=self.hidden**-0.5), "bias": normal(1, scale=0.1)}
             mask = torch.arange(self.batch, device=device) % 4 != 3 if self.ragged else None
@@ -74,14 +74,14 @@ class Case:
 
     @property
     def _elements(self) -> int:
-        if self.op in _CRITICS:
+        if self.op in CRITICS:
             return 2 * self.batch * self.hidden
         rows = self.tokens + self.words if self.op == "loss" else len(_GAUSSIAN_INPUTS[self.op]) * self.tokens
         return self.batch * rows * self.dim
 
     @property
     def _pair_elements(self) -> int:
-        return self.batch**2 * self.hidden if self.op in _CRITICS or self.op == "loss" else 0
+        return self.batch**2 * self.hidden if self.op in CRITICS or self.op == "loss" else 0
 
     @property
     def bytes_moved(self) -> int:
@@ -96,11 +96,11 @@ class Case:
 
     def memory_needed(self, contender: str) -> int:
         """A generous estimate in bytes, so that running out of memory can be reported without provoking it."""
-        token_pairs = self.batch * self.tokens**2 * self.dim * (self.op not in (*_CRITICS, "gaussian_skl"))
+        token_pairs = self.batch * self.tokens**2 * self.dim * (self.op not in (*CRITICS, "gaussian_skl"))
         joined = 2 * self.batch**2 * self.dim * (self.op == "loss")
         floats = {
             "literal": 4 * self._pair_elements + 7 * token_pairs + 3 * joined,
             "eager": 3.5 * self._pair_elements,
-            "compile": 0.5 * self._pair_elements,
+            "compile": 1.1 * self._pair_elements,
         }.get(contender.removesuffix("+graph"), 0)
         return int(4 * (floats + (3 if contender.startswith("cibext") else 8) * self._elements))

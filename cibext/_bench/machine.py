@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 import cibext
+from cibext.ops._dense import linear
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
 
@@ -73,6 +75,16 @@ def seconds(step: Callable[[], Any], device: torch.device, calls: int = 1) -> fl
     return (time.perf_counter() - start) / calls
 
 
+def settled_seconds(step: Callable[[], Any], device: torch.device, calls: int) -> float:
+    """`seconds`, taken again while the heap is still growing: touching new pages can cost more than the work."""
+    for _ in range(4):
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        taken = seconds(step, device, calls)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 10_000 * taken * calls:
+            break
+    return taken
+
+
 def ceilings(device: torch.device) -> dict[str, float]:
     """Bytes read plus written per second by a copy too large for the cache, and float32 multiply-adds per second."""
     source = torch.rand(2**26, device=device)
@@ -80,7 +92,7 @@ def ceilings(device: torch.device) -> dict[str, float]:
     side = 8192 if device.type == "cuda" else 1536
     square = source[: side * side].view(side, side)
     copy = min(seconds(lambda: torch.neg(source, out=target), device, 2) for _ in range(5))
-    product = min(seconds(lambda: square @ square, device) for _ in range(5))
+    product = min(seconds(lambda: linear(square, square, None), device) for _ in range(5))
     return {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": side**3 / product}
 
 

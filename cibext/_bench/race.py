@@ -11,7 +11,7 @@ from torch import Tensor
 from cibext import ops
 from cibext._bench import machine
 from cibext._bench.baselines import Eager, Literal
-from cibext._bench.cases import Case
+from cibext._bench.cases import CRITICS, Case
 
 BASELINES = ("literal", "eager", "compile")
 OUT_OF_MEMORY = "out of memory"
@@ -59,7 +59,9 @@ def _function(contender: str, op: str) -> Callable[..., Tensor]:
     if contender != "compile":
         return widened
     torch.compiler.reset()
-    return torch.compile(widened, fullgraph=True, dynamic=False)
+    # At its default of 4, the compiler stores an [N, N, H] tensor in the critic's backward pass, and loses most speed.
+    options: Any = {"realize_reads_threshold": 32} if op in (*CRITICS, "loss") else None
+    return torch.compile(widened, fullgraph=True, dynamic=False, options=options)
 
 
 def _graphed(step: Step) -> Step:
@@ -122,7 +124,7 @@ class Race:
             calls = self._calls[name]
             if calls > 1:
                 machine.seconds(step, self.device, 1 + calls // 8)
-            self._samples[name].append(machine.seconds(step, self.device, calls))
+            self._samples[name].append(machine.settled_seconds(step, self.device, calls))
 
     def report(self, ceilings: dict[str, float]) -> dict[str, Any]:
         """Seconds per call: the median and quartiles over the rounds so far, and the floor that `ceilings` set."""
