@@ -83,6 +83,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("compiler") = CIBEXT_COMPILER;
   m.attr("openmp") = static_cast<bool>(CIBEXT_OPENMP);
 #ifdef CIBEXT_X86
+  m.attr("amd") = __builtin_cpu_is("amd") != 0;
   // A submodule exists only if this processor can run it.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) CIB_DEFINE_BACKEND(avx2)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops._dense import linear
 from ._base import check_device, masked_mean, widen
 
 BOUNDS: dict[str, Callable[..., Tensor]] = {"nwj": ops.nwj, "infonce": ops.infonce, "mine": ops.mine, "jsd": ops.jsd}
@@ -100,6 +101,11 @@ def gather_rows(a: Tensor, b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Ten
     return a, b, real.squeeze(1) != 0
 
 
+class _Projection(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
 class Critic(nn.Module):
     """A lower bound on the mutual information between paired rows. Masked rows must be finite."""
 
@@ -109,11 +115,11 @@ class Critic(nn.Module):
         super().__init__()
         self.score_cap = score_cap
         self.gather = gather
-        self.embed_v = nn.Linear(dim_v, dim_v) if embed else None
-        self.embed_l = nn.Linear(dim_l, dim_l) if embed else None
+        self.embed_v = _Projection(dim_v, dim_v) if embed else None
+        self.embed_l = _Projection(dim_l, dim_l) if embed else None
         # The two halves of a first layer on the joined pair, which has one bias.
-        self.hidden_v = nn.Linear(dim_v, hidden_dim)
-        self.hidden_l = nn.Linear(dim_l, hidden_dim, bias=False)
+        self.hidden_v = _Projection(dim_v, hidden_dim)
+        self.hidden_l = _Projection(dim_l, hidden_dim, bias=False)
         self.readout = nn.Linear(hidden_dim, 1)
         self.lower = lower
         self.average = AveragedMine() if lower == "mine" else None

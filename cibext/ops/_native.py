@@ -23,6 +23,7 @@ _DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.float64:
 _DTYPES |= dict.fromkeys((torch.bool, torch.uint8, torch.int8), 5) | dict.fromkeys((torch.int16, torch.uint16), 6)
 _DTYPES |= dict.fromkeys((torch.int32, torch.uint32), 7) | dict.fromkeys((torch.int64, torch.uint64), 8)
 
+AMD: bool = getattr(_C, "amd", False)
 CPU_ISAS = [name for name in ("baseline", "avx2", "avx512") if hasattr(_C, name)]
 _cpu_isa = os.environ.get("CIBEXT_CPU_ISA", "").strip().lower() or CPU_ISAS[-1]
 if _cpu_isa not in CPU_ISAS:

@@ -69,6 +69,10 @@ def _readable(x: Tensor | None, dtype: torch.dtype) -> Any:
     return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
 
 
+def _empty_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def _refuse_tangents(name: str, args: Sequence[Any]) -> None:
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args):
         raise NotImplementedError(f"cibext.{name} has no forward-mode derivative; its twin in cibext.reference has")
@@ -136,7 +140,7 @@ class _Op:
 
     def fake_backward(self, *args: Any) -> list[Tensor]:
         inputs = args[self.spec.differentiable :]
-        return [x.new_empty(x.shape) for x, needed in zip(inputs, args[-1], strict=False) if needed]
+        return [_empty_like(x) for x, needed in zip(inputs, args[-1], strict=False) if needed]
 
     def backward(self, *args: Any) -> list[Tensor]:
         """Takes the results' gradients, the forward arguments, the state, and which inputs need a gradient."""
@@ -151,7 +155,7 @@ class _Op:
                 raise ValueError(f"{name} must be {dtype} of shape {list(shape)} on {device}, as forward made it")
         dtype = layout[0][1]
         readable = [_readable(x, dtype) for x in inputs]
-        results = [x.new_empty(x.shape) if needed else None for x, needed in zip(readable, args[-1], strict=True)]
+        results = [_empty_like(x) if needed else None for x, needed in zip(readable, args[-1], strict=True)]
         fields = [_readable(x, dtype) for x in grads] + readable
         fields += args[start + self.floats : start + self.tensors]
         fields += self.spec.backward_options(*args[start + self.tensors : start + len(self.arguments)])
@@ -194,7 +198,11 @@ def define(spec: Spec) -> Callable[..., Any]:
             if all(grad is None for grad in grads):
                 return (None,) * len(needed)
             args = (*grads[:differentiable], *saved[:tensors], *ctx.option, *saved[tensors:], needed[:floats])
-            gradients = iter(backward_op(*args))
+            if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+                gradients = iter(backward_op(*args))
+            else:
+                with _below_autograd():  # saves a round trip through the dispatcher
+                    gradients = iter(backward_op(*args))
             return tuple([next(gradients) if need else None for need in needed])
 
     class Backward(torch.autograd.Function):

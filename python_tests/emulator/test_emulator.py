@@ -28,7 +28,9 @@ def run(*command, **variables):
 
 
 def build(target):
-    run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-DCIBEXT_EMULATOR=ON", f"-DPython_EXECUTABLE={sys.executable}")
+    run(
+        "cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", "-DCIBEXT_EMULATOR=ON", f"-DPython_EXECUTABLE={sys.executable}"
+    )
     run("cmake", "--build", BUILD, "--target", target)
     return BUILD / target
 

@@ -1,0 +1,45 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cibext.ops import _dense
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def _on_any_processor_and_at_any_size(monkeypatch):
+    monkeypatch.setattr(_dense, "_USE_ONEDNN", True)
+    monkeypatch.setattr(_dense, "_LEAST_WORK", 1)
+
+
+VIEWS = {
+    "plain": lambda n, d: torch.randn(n, d),
+    "transposed": lambda n, d: torch.randn(d, n).T,
+    "sliced": lambda n, d: torch.randn(2 * n, 2 * d + 1)[::2, 1::2],
+    "expanded": lambda n, d: torch.randn(1, 1).expand(n, d),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize(("n", "d", "h"), [(64, 768, 384), (1, 5, 3), (7, 1, 9), (33, 65, 1)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_values_and_gradients_match_float64(view, n, d, h, biased):
+    inputs = [x.requires_grad_() for x in (view(n, d), torch.randn(h, d), torch.randn(h))][: 2 + biased]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    upstream = view(n, h)
+    value, expected = _dense.linear(*[*inputs, None][:3]), F.linear(*exact)
+    assert "_Linear" in value.grad_fn.name()
+    results = value, *torch.autograd.grad(value, inputs, upstream)
+    for got, wanted in zip(results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True):
+        assert (got - wanted).abs().max() <= 2e-5 * wanted.abs().max()
+
+
+def test_the_second_derivative_is_right():
+    rows, weight = torch.randn(4, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)
+
+    def second(linear):
+        (first,) = torch.autograd.grad(linear(rows, weight, None).square().sum(), rows, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), (rows, weight))
+
+    torch.testing.assert_close(second(_dense.linear), second(F.linear))
