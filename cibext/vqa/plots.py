@@ -113,7 +113,8 @@ def tsne_groups(answers: Sequence[str], frequent: int, rare: int, limit: int) ->
     groups = {"commonest": ranked[:frequent], "rarest": ranked[frequent:][::-1][:rare]}
     chosen = {}
     for title, members in groups.items():
-        positions = [i for i, answer in enumerate(answers) if answer in set(members)]
+        wanted = set(members)
+        positions = [i for i, answer in enumerate(answers) if answer in wanted]
         if len(positions) > 3:
             chosen[f"{len(members)} {title} answers"] = np.random.default_rng(0).permutation(positions)[:limit].tolist()
     if not chosen:

@@ -1,16 +1,14 @@
 """Two ranks under DDP and FSDP2, against one process on the joined batch. One launch runs every check."""
 
-from datetime import timedelta
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import cibext
 
+from ..ranks import on_two_ranks
 from .families import assert_same, build
 
 CASES = [
@@ -48,21 +46,16 @@ def two_steps(stack, family, tap, add_to_loss, rows):
     return {name: grad.full_tensor() if stack == "fsdp" else grad for name, grad in grads.items()}
 
 
-def worker(rank, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=300), world_size=2, rank=rank)
+def worker(rank):
     results = {case: two_steps(*case, slice(2 * rank, 2 * rank + 2)) for case in CASES}
     for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,)))):
         with pytest.raises(ValueError, match="before DDP or FSDP"):
             cibext.attach(wrap(build("uniter")[0]))
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    return results
 
 
 def test_two_ranks_equal_one_process(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path,), nprocs=2)
-    ranks = [torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2)]
+    ranks = on_two_ranks(worker, tmp_path)
     for case in CASES:
         expected = two_steps(None, *case[1:], slice(None))
         critic = [name for name in expected if name.startswith("cib.")]

@@ -1,15 +1,13 @@
 """DVQA inside DDP, Trainer, torch.compile, activation checkpointing and LoRA."""
 
-import datetime
-
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 import cibext
 from cibext.dvqa import DVQA
 from python_tests.backbones.families import gradients
+from python_tests.ranks import on_two_ranks
 
 from .test_algorithm import build
 
@@ -22,9 +20,7 @@ def rank_gradients(module, dvqa, rank, epoch, batch, targets):
     return gradients(dvqa, module(**{key: value[rows] for key, value in batch.items()}, labels=targets[rows]).loss)
 
 
-def run_rank(rank, store):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+def run_rank(rank):
     for family in ("updn", "lxmert"):
         model, batch, targets = build(family)
         cibext.attach(model, beta=0.1)
@@ -43,11 +39,10 @@ def run_rank(rank, store):
             torch.testing.assert_close(rank_gradients(wrapped, dvqa, rank, epoch, batch, targets), expected)
     with pytest.raises(ValueError, match="DDP around DVQA"):
         DVQA(torch.nn.parallel.DistributedDataParallel(build()[0]), tau=0)
-    dist.destroy_process_group()
 
 
 def test_two_ranks_average_their_gradients_across_tau(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(run_rank, tmp_path)
 
 
 def trainer_for(folder, *, tau=1, cib=True, **changes):

@@ -1,14 +1,10 @@
 """Two gloo ranks. They start once, run every case and leave their results in files."""
 
 import math
-import os
-import sys
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +12,7 @@ from torch.testing import assert_close
 
 import cibext
 
+from ..ranks import on_two_ranks
 from .cases import OPTIONS, every_option, make_batch, make_loss, name, run
 
 SPLITS = [4, 7, 1, 0]  # rank 0's share of eight samples
@@ -81,11 +78,7 @@ def sharded():
     return grads, get_model_state_dict(model, options=whole), len(cibext.param_groups(model, lr=0.1))
 
 
-def worker(rank, folder):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
+def worker(rank):
     results = {}
     for split in SPLITS:
         rows = slice(split, None) if rank else slice(split)
@@ -98,16 +91,12 @@ def worker(rank, folder):
     if rank == 0:  # alone: it would hang if eval mode gathered
         cib = make_loss({"gather": True}).eval()
         results["eval"] = cib(**make_batch(cib)).lower_vl.detach()
-    torch.save(results, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    mp.spawn(worker, (folder,), nprocs=2)
-    return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
+    return on_two_ranks(worker, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("split", SPLITS)

@@ -69,7 +69,8 @@ def test_the_commands_for_the_papers_tables(capsys):
     }
     for name, rows in sets.items():
         write(Path(f"{name}_q.json"), {"questions": [asked(id_, image, **more) for id_, image, more in rows]})
-        write(Path(f"{name}_a.json"), {"annotations": [answered(id_, image, "yes") for id_, image, _ in rows]})
+        answers = [answered(id_, image, "yes", **more if name == "p2" else {}) for id_, image, more in rows]
+        write(Path(f"{name}_a.json"), {"annotations": answers})
     for image, part in enumerate(("train2014", "val2014", "test2015"), 1):
         Path(f"{part}_obj36.tsv").write_text(tsv_line(f"COCO_{part}_{image:012}", *regions(image), columns=10))
     features, boxes = regions(0)
