@@ -54,7 +54,7 @@ def train(data: dict[str, Tensor], options: dict[str, Any], epochs: int, seed: i
     questions = len(data["targets"])
     optimizer = torch.optim.Adam(dvqa.parameters(), fused=True)
     steps = epochs * -(-questions // BATCH)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, cycle_momentum=False)
     for epoch in range(epochs):
         dvqa.set_epoch(epoch)
         for rows in torch.randperm(questions).split(BATCH):
@@ -99,7 +99,7 @@ def cell(scores: list[float]) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--scenes", type=int, default=4000, help="for training; each held-out part has half as many")
+    parser.add_argument("--scenes", type=int, default=10000, help="for training; each held-out part has half as many")
     parser.add_argument("--epochs", type=int, default=8, help="the sample loss starts halfway")
     parser.add_argument("--sample-weight", type=float, default=3.0)
     parser.add_argument("--validation-only", action="store_true", help="for choosing settings: score no test part")
