@@ -22,7 +22,7 @@ CASES = [
 ]
 
 # Over eager and over torch.compile. Every other case must at least match torch.compile.
-TARGETS = {
+TARGETS: dict[str, dict[Case, tuple[float, float]]] = {
     "cpu": {
         Case("club"): (5, 1.8),
         Case("nwj"): (4, 2.5),

@@ -1,5 +1,6 @@
 """The measurements. They fail if the contenders disagree, never on speed: `report.py` compares with the targets."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,8 @@ def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case:
     race = Race(case, device, graphs=case.batch <= 64)
     slow = machine.seconds(race.round, device) > 1
     # pytest-benchmark times cibext; between its rounds, every contender has a turn.
-    benchmark.pedantic(
-        machine.seconds, setup=lambda: race.round() or ((race.steps["cibext"], device), {}), rounds=4 if slow else 20
-    )
+    timed = partial(machine.seconds, race.steps["cibext"], device)
+    benchmark.pedantic(timed, setup=race.round, rounds=5 if slow else 20)
     benchmark.extra_info.update(race.report(results["machine"]))
     results["results"].append(race.report(results["machine"]))
 

@@ -108,10 +108,10 @@ class Batcher:
     def _regions(self, images: Features, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:
         regions = [images._read(position) for position in positions]
         dim = self.config[self.family.feature_field or ""]
-        for position, (features, _) in zip(positions, regions, strict=True):
-            if features.shape[1] != dim:
+        for position, region in zip(positions, regions, strict=True):
+            if (width := region.features.shape[1]) != dim:
                 raise ValueError(
-                    f"{images._index.where}: image {images._index.names[position]} has {features.shape[1]} features "
+                    f"{images._index.where}: image {images._index.names[position]} has {width} features "
                     f"a region, and the model takes {dim}"
                 )
         features, boxes = (pad_sequence([torch.from_numpy(r[i]) for r in regions], batch_first=True) for i in (0, 1))

@@ -70,7 +70,8 @@ def _grid_regions(images: ImageFolder, wanted: Sequence[int], network: str, grid
     with tqdm(total=len(wanted), unit="image", desc="grid features") as bar:
         for start in range(0, len(wanted), _BATCH):
             batch = wanted[start : start + _BATCH]
-            pixels = np.stack([images.read(p).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC) for p in batch])
+            resized = (images.read(p).resize((_SIDE, _SIDE), Image.Resampling.BICUBIC) for p in batch)
+            pixels = np.stack([np.asarray(image) for image in resized])
             inputs = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - mean) / std
             maps = model(pixel_values=inputs.to(device)).last_hidden_state
             if maps.ndim == 3:  # [B, class tokens + patches, dim]

@@ -103,10 +103,10 @@ class Predictor:
         rank, processes = self._state.process_index, self._state.num_processes
         share = range(self._count * rank // processes, self._count * (rank + 1) // processes)
         loader: DataLoader = DataLoader(
-            share,
+            share,  # type: ignore[arg-type]
             self._args.batch_size,
             collate_fn=self._batcher,
-            num_workers=self._args.workers,  # type: ignore[arg-type]
+            num_workers=self._args.workers,
         )
         rows = []
         for batch in tqdm(loader, unit="batch", disable=not self.is_main, leave=False):

@@ -69,7 +69,7 @@ def read_questions(
             answered = {key: fields | answered[key] for key, fields in asked.items()}
         records = list((answered or asked).values())
         name = _benchmark(records, benchmark, some(answer_files + question_files))
-        result = [Question(**fields | {"benchmark": name}) for fields in records]
+        result = [Question(**dict(fields, benchmark=name)) for fields in records]
     return result if split is None else select_split(result, split)
 
 
@@ -199,7 +199,7 @@ def _rad_fields(row: Row, fields: Row) -> Row:
     phrase_type = fold(str(row["phrase_type"]))
     if phrase_type not in _RAD_SPLITS:
         raise ValueError(f"phrase_type is {row['phrase_type']!r}, not one of {', '.join(_RAD_SPLITS)}")
-    extra = {name: fields[name].upper() for name in ("question_type", "answer_type") if name in fields}
+    extra: Row = {name: fields[name].upper() for name in ("question_type", "answer_type") if name in fields}
     extra |= {"benchmark": "vqa-rad", "split": _RAD_SPLITS[phrase_type]}
     if phrase_type.endswith("para"):
         extra["perturbation"] = "rephrasing"

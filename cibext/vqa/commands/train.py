@@ -164,10 +164,9 @@ def _predict(args: Namespace) -> None:
         for branch, values in weights.items():
             groups = defaultdict(list)
             for question, value in zip(questions, values, strict=True):
-                groups[question.question_type or "all" if branch == "question" else str(question.image_id)].append(
-                    value
-                )
-            means[branch] = {name: statistics.fmean(group) for name, group in groups.items()}
+                group = (question.question_type or "all") if branch == "question" else str(question.image_id)
+                groups[group].append(value)
+            means[branch] = {name: statistics.fmean(members) for name, members in groups.items()}
         args.bias_weights.write_text(json.dumps(means, indent=1), encoding="utf-8")
 
 
@@ -183,10 +182,8 @@ def _demo(parsers: dict[str, ArgumentParser], args: Namespace) -> None:
         training = [*demo.TRAINING, "--epochs", args.epochs, "--config", folder / "config.json", "--output", run]
         _train(parsers["train"].parse_args(map(str, [*data, *training])))  # type: ignore[call-overload]
         _predict(parsers["predict"].parse_args(map(str, [*data, "--model", run, "--output", results])))  # type: ignore[call-overload]
-        log, result = (
-            read_json(run / "log.json"),
-            score(read_questions(questions, split="test"), read_predictions(results)),
-        )
+        log = read_json(run / "log.json")
+        result = score(read_questions(questions, split="test"), read_predictions(results))
 
     print(f"\n{'term':<10}{'first':>10}{'last':>10}")
     for term, meaning in demo.TERMS.items():
