@@ -69,7 +69,9 @@ def read_questions(
             answered = {key: fields | answered[key] for key, fields in asked.items()}
         records = list((answered or asked).values())
         name = _benchmark(records, benchmark, some(answer_files + question_files))
-        result = [Question(**dict(fields, benchmark=name)) for fields in records]
+        for fields in records:
+            fields["benchmark"] = name
+        result = [Question(**fields) for fields in records]
     return result if split is None else select_split(result, split)
 
 

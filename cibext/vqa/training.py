@@ -61,7 +61,6 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
 
     set_seed(args.seed)
     model = models.initial_model(backbone, config, args.model)
-    _start_at_prior(model, targets, len(answers))
     if args.word_vectors:
         found = models.load_word_vectors(model, tokenizer, args.word_vectors)
         _say(arguments, f"vectors for {found:,} of {len(tokenizer):,} words")
@@ -69,6 +68,7 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
         attach(model, **args.cib)
     # With its four parts off, DVQA is the soft-target BCE plus whatever CIB adds.
     objective = DVQA(model, **args.dvqa or {"tau": 0, **dict.fromkeys(_DVQA_PARTS, False)})
+    _start_at_prior(objective, targets, len(answers))
 
     settings = {name: getattr(args, name) for name in _SETTINGS}
     settings |= {"processes": arguments.world_size, "from_images": not args.features}
@@ -152,15 +152,20 @@ def _say(arguments: TrainingArguments, message: str) -> None:
 
 
 @torch.no_grad()
-def _start_at_prior(model: nn.Module, targets: Sequence[dict[int, float]], answers: int) -> None:
-    """A new head gives every answer probability 1/2, and would bend the pretrained encoder to unlearn that."""
-    last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
-    if last and last[0].out_features == answers and not last[0].bias.any():
-        totals = [0.5] * answers  # half a vote keeps an unseen answer's log-odds finite
-        for row in targets:
-            for answer, value in row.items():
-                totals[answer] += value
-        last[0].bias.copy_((torch.tensor(totals) / (len(targets) + 1)).logit())
+def _start_at_prior(objective: DVQA, targets: Sequence[dict[int, float]], answers: int) -> None:
+    """A new head gives every answer probability 1/2. Unlearning that would bend the pretrained encoder and, in
+    D-VQA's branches, take up all of the clipped gradient."""
+    backbone = (module for name, module in objective.model.named_modules() if not name.startswith("cib."))
+    last = [module for module in backbone if isinstance(module, nn.Linear)][-1:]
+    biases = [head.bias for head in last if head.out_features == answers and not head.bias.any()]
+    if objective.branches is not None:
+        biases += [bias for name, bias in objective.branches.named_parameters() if name.endswith("head.bias")]
+    totals = [0.5] * answers  # half a vote keeps an unseen answer's log-odds finite
+    for row in targets:
+        for answer, value in row.items():
+            totals[answer] += value
+    for bias in biases:
+        bias.copy_((torch.tensor(totals) / (len(targets) + 1)).logit())
 
 
 def _digest(batcher: Batcher) -> str:

@@ -213,6 +213,13 @@ def test_accumulation_and_bfloat16_leave_the_first_step_unchanged(toy, tmp_path)
         assert half[term] == pytest.approx(whole[term], rel=0.02) and half[term] != whole[term]
 
 
+def test_every_answer_head_starts_at_the_prior(toy, tmp_path):
+    answers = write(tmp_path / "answers.json", ["red", "lime", "blue", "yes", "no", *map(str, range(200))])
+    first = toy.train(tmp_path / "run", "--cib", "--dvqa", "--answers", answers, "--epochs", 1)[0]
+    for term in "vqa", "question", "vision", "debiased":
+        assert first[term] < 40, term  # at probability 1/2, it would be 205 log 2 = 142
+
+
 def test_every_option_of_the_losses_has_a_flag():
     derived = {"visual_dim", "text_dim", "visual_input_dim", "text_input_dim"}
     assert set(train_command._CIB) == set(inspect.signature(cibext.CIBLoss).parameters) - derived | {"tap"}
