@@ -239,7 +239,8 @@ def _identifier(value: Any, name: str) -> int | str:
         return int(value)
     if isinstance(value, str) and value.strip():
         text = value.strip()
-        return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) else text
+        whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0+)?", text)  # spreadsheets and pandas write 7 as 7.0
+        return int(whole[1]) if whole else text
     raise ValueError(
         f"{name} is missing" if value is None else f"{name} must be a whole number or text, not {value!r:.40}"
     )

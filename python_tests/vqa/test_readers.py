@@ -140,3 +140,9 @@ def test_real_vqa_rad(shared_data):
     assert Counter(q.split for q in found) == {"train": 1797, "test": 451}
     assert {q.answer_type for q in found} == {"OPEN", "CLOSED"}
     assert all(type(q.question_id) is int and type(q.answers[0]) is str for q in found)
+
+
+def test_ids_written_with_a_decimal_point_are_whole_numbers(tmp_path):
+    (path := tmp_path / "q.csv").write_text("question_id,image,question,answer\n7.0,42.00,How tall?,2.0\n")
+    (question,) = read_questions(path)
+    assert (question.question_id, question.image_id, question.answers) == (7, 42, ("2.0",))
