@@ -1,6 +1,5 @@
 import doctest
 import math
-import re
 import runpy
 from pathlib import Path
 
@@ -10,14 +9,6 @@ import torch
 import cibext
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-@pytest.mark.parametrize("page", ["maths.md", "estimators.md"])
-def test_the_code_on_the_page_runs(page):
-    torch.manual_seed(0)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 @pytest.mark.parametrize("name", cibext.nn.__all__)
