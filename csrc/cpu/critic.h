@@ -184,7 +184,7 @@ CIB_INLINE void add_if_active(V a, V minus_b, V slope, V& u, V& v) {
 }
 
 #ifdef __AVX512F__
-// One add goes to the multiply-add units, which AMD cores would leave idle.
+// The adds go to the multiply-add units, which AMD cores would leave idle.
 CIB_INLINE void add_if_active(Floats a, Floats minus_b, Floats slope, Floats& u, Floats& v) {
   const __mmask16 active = _mm512_cmp_ps_mask(a, minus_b, _CMP_NLE_UQ);
   u = _mm512_mask3_fmadd_ps(slope, splat(1.0f), u, active);
