@@ -113,6 +113,12 @@ class _OneDeviceArguments(TrainingArguments):
     def n_gpu(self) -> int:
         return min(1, super().n_gpu)  # never nn.DataParallel: several GPUs are for torchrun
 
+    @property
+    def device(self) -> torch.device:
+        """Under torchrun a CPU is "cpu:0", to which transformers 5.17 fails to load a checkpoint's optimiser."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
 
 def _training_arguments(args: Namespace) -> TrainingArguments:
     arguments = _OneDeviceArguments(
