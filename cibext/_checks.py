@@ -93,13 +93,42 @@ def gaussian_skl_pairs(
     _reduction(reduction)
 
 
-def token_terms(t_v: Any, t_l: Any, mask_v: Any, mask_l: Any) -> None:
+def cu_seqlens(boundaries: Any, first: Tensor) -> None:
+    _dense("cu_seqlens", boundaries, first)
+    if boundaries.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens must be int32 or int64, not {boundaries.dtype}")
+    if boundaries.dim() != 1 or boundaries.shape[0] < 2:
+        raise ValueError(f"cu_seqlens must have shape [samples + 1], with a sample, not {list(boundaries.shape)}")
+
+
+def token_terms(t_v: Any, t_l: Any, mask_v: Any, mask_l: Any, boundaries: Any, normalize: Any) -> None:
     _rows("t_v", t_v, t_v, (3,), "[B, K, d]")
+    if t_l is None:
+        t_l = t_v
     _rows("t_l", t_l, t_v, (3,), "[B, L, d]")
     if t_l.shape[0] != t_v.shape[0]:
         raise ValueError(f"t_l must have the batch size of t_v, {t_v.shape[0]}, not {t_l.shape[0]}")
     _mask("mask_v", mask_v, t_v)
     _mask("mask_l", mask_l, t_l)
+    if boundaries is not None:
+        cu_seqlens(boundaries, t_v)
+        if t_v.shape[0] != 1 or t_l.shape[1] != t_v.shape[1]:
+            raise ValueError(
+                f"cu_seqlens needs t_v and t_l to be the same positions of one row, not {list(t_v.shape)} and "
+                f"{list(t_l.shape)}"
+            )
+
+
+def layer(name: str, weight: Any, bias_name: str, bias: Any, width: int, dtype: torch.dtype, first: Tensor) -> int:
+    """Checks a linear layer for rows of this width and dtype, and returns the width of its output."""
+    _rows(name, weight, first, (2,), f"[outputs, {width}]")
+    if weight.shape[1] != width or weight.shape[0] == 0 or weight.dtype is not dtype:
+        raise ValueError(f"{name} must be {dtype} of shape [outputs, {width}], not {weight.dtype} {list(weight.shape)}")
+    if bias is not None:
+        _floating(bias_name, bias, first)
+        if bias.shape != weight.shape[:1] or bias.dtype is not dtype:
+            raise ValueError(f"{bias_name} must be {dtype} of shape [{weight.shape[0]}], to fit {name}")
+    return weight.shape[0]
 
 
 def critic_scores(a: Any, b: Any, weight: Any, bias: Any) -> None:
@@ -117,17 +146,21 @@ def critic_scores(a: Any, b: Any, weight: Any, bias: Any) -> None:
             raise ValueError(f"bias must have one element, not shape {list(bias.shape)}")
 
 
-def critic_bound(a: Any, b: Any, weight: Any, bias: Any, mask: Any, score_cap: Any) -> None:
+def critic_bound(a: Any, b: Any, weight: Any, bias: Any, mask: Any, cap: Any) -> None:
     critic_scores(a, b, weight, bias)
     if b.shape[0] != a.shape[0]:
         raise ValueError(f"b must have one row for each of the {a.shape[0]} rows of a, not {b.shape[0]}")
     _mask("mask", mask, a)
-    if score_cap is None:
+    score_cap(cap)
+
+
+def score_cap(cap: Any) -> None:
+    if cap is None:
         return
-    if isinstance(score_cap, bool) or not isinstance(score_cap, (int, float)):
-        raise TypeError(f"score_cap must be a number or None, not {type(score_cap).__name__}")
-    if not 1e-12 <= score_cap <= 1e12:  # well inside float32's range, with S / cap
-        raise ValueError(f"score_cap must be positive (from 1e-12 to 1e12), or None for no cap, not {score_cap}")
+    if isinstance(cap, bool) or not isinstance(cap, (int, float)):
+        raise TypeError(f"score_cap must be a number or None, not {type(cap).__name__}")
+    if not 1e-12 <= cap <= 1e12:  # well inside float32's range, with S / cap
+        raise ValueError(f"score_cap must be positive (from 1e-12 to 1e12), or None for no cap, not {cap}")
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:

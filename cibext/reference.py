@@ -161,10 +161,40 @@ def gaussian_skl_pairs(
     return _reduce(values, valid, reduction)
 
 
+def _normalised(
+    t_v: Tensor, t_l: Tensor | None, mask_v: Tensor | None, mask_l: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The tokens of `_token_terms`, layer-normalised. Padding becomes 0."""
+    dtype = _checks.result_dtype(t_v, t_l)
+
+    def normalise(t: Tensor, *masks: Tensor | None) -> Tensor:
+        real = torch.stack([_Rows(t, mask, dtype).real for mask in masks]).any(0)
+        if cu_seqlens is not None:
+            real = real & (torch.arange(t.shape[1], device=t.device) < cu_seqlens[-1])
+        t = _Rows(t, real, dtype).read(t)
+        return F.layer_norm(t - t.detach().mean(-1, keepdim=True), t.shape[-1:])
+
+    return (normalise(t_v, mask_v, mask_l), None) if t_l is None else (normalise(t_v, mask_v), normalise(t_l, mask_l))
+
+
 def _token_terms(
-    t_v: Tensor, t_l: Tensor, mask_v: Tensor | None = None, mask_l: Tensor | None = None
+    t_v: Tensor,
+    t_l: Tensor | None,
+    mask_v: Tensor | None = None,
+    mask_l: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    normalize: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _checks.token_terms(t_v, t_l, mask_v, mask_l)
+    _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
+    if normalize:
+        t_v, t_l = _normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
+    if t_l is None:
+        t_l = t_v
+    if cu_seqlens is not None:  # each sample is the whole row, masked to its own positions
+        positions = torch.arange(t_v.shape[1], device=t_v.device)
+        own = (cu_seqlens[:-1, None] <= positions) & (positions < cu_seqlens[1:, None])
+        mask_v, mask_l = (own if mask is None else own & (mask != 0) for mask in (mask_v, mask_l))
+        t_v, t_l = t_v.expand(len(own), -1, -1), t_l.expand(len(own), -1, -1)
     dtype = _checks.result_dtype(t_v, t_l)
     visual, text = _Rows(t_v, mask_v, dtype), _Rows(t_l, mask_l, dtype)
     t_v, t_l = t_v.to(dtype), t_l.to(dtype)

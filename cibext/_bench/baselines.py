@@ -122,13 +122,28 @@ class Eager:
         readout = critic.readout
         return self.critic_scores(critic.hidden_v(v), critic.hidden_l(text), readout.weight[0], readout.bias)
 
+    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The same where both sides are rows of `t`. Normalised rows can afford E[t²] − E[t]²."""
+        weights = torch.stack([mask / mask.sum(1, keepdim=True) for mask in (mask_v, mask_l)], 1).to(t.dtype)
+        means = weights @ t
+        variances = (weights.sum(1) * t.square().sum(2)).sum(1) - means.square().sum((1, 2))
+        mean_v, mean_l = means.unbind(1)
+        return (1.5 * variances + ((mean_v - mean_l) ** 2).sum(1) / 2).mean(), mean_v, mean_l
+
+    def _total(self, module: Any, terms: Tensor, mean_v: Tensor, mean_l: Tensor) -> Tensor:
+        critic = module.critic
+        if critic.embed_v is not None:
+            mean_v, mean_l = critic.embed_v(mean_v), critic.embed_l(mean_l)
+        scores = critic.score_cap * torch.tanh(self._pair_scores(critic, mean_v, mean_l) / critic.score_cap)
+        return module.beta * (terms - self._bound(self._nwj, scores, None))
+
     def loss(self, module: Any, t_v: Tensor, t_l: Tensor, mask_v: Any, mask_l: Any) -> Tensor:
         """The default CIBLoss, with the parameters of `module`."""
-        critic = module.critic
-        terms, mean_v, mean_l = self._token_terms(t_v, t_l, mask_v, mask_l)
-        scores = self._pair_scores(critic, critic.embed_v(mean_v), critic.embed_l(mean_l))
-        scores = critic.score_cap * torch.tanh(scores / critic.score_cap)
-        return module.beta * (terms - self._bound(self._nwj, scores, None))
+        return self._total(module, *self._token_terms(t_v, t_l, mask_v, mask_l))
+
+    def decoder(self, module: Any, sequence: Tensor, mask_v: Tensor, mask_l: Tensor) -> Tensor:
+        """The same with normalize=True, where one sequence holds both sides."""
+        return self._total(module, *self._sequence_terms(F.layer_norm(sequence, sequence.shape[2:]), mask_v, mask_l))
 
 
 class Literal(Eager):
@@ -165,6 +180,9 @@ class Literal(Eager):
         skl = _mean(_row_mean(-self._log_q(t_v, t_l, None), mask_v)[:, 0], mask_l)
         terms = self.club(t_v, t_v, None, mask_v) + self.club(t_l, t_l, None, mask_l) + skl
         return terms, _row_mean(t_v, mask_v)[:, 0], _row_mean(t_l, mask_l)[:, 0]
+
+    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self._token_terms(t, t, mask_v, mask_l)
 
     def _pair_scores(self, critic: Any, v: Tensor, text: Tensor) -> Tensor:
         joined = torch.cat([v[:, None].repeat(1, len(text), 1), text.repeat(len(v), 1, 1)], 2)

@@ -11,7 +11,7 @@ from torch import Tensor
 from cibext import ops
 from cibext._bench import machine
 from cibext._bench.baselines import Eager, Literal
-from cibext._bench.cases import CRITICS, Case
+from cibext._bench.cases import CRITICS, LOSSES, Case
 
 BASELINES = ("literal", "eager", "compile")
 OUT_OF_MEMORY = "out of memory"
@@ -47,9 +47,18 @@ def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float(np.max(errors))  # NaN if any is
 
 
-def _function(contender: str, op: str) -> Callable[..., Tensor]:
+def ours(op: str) -> Callable[..., Tensor]:
+    if op == "loss":
+        return lambda module, t_v, t_l, mask_v, mask_l: module(t_v, t_l, mask_v, mask_l).loss
+    if op == "decoder":
+        return lambda module, sequence, mask_v, mask_l: module(sequence, sequence, mask_v, mask_l).loss
+    return getattr(ops, op)
+
+
+def _function(contender: str, case: Case) -> Callable[..., Tensor]:
+    op = case.op
     if contender == "cibext":
-        return (lambda module, **tokens: module(**tokens).loss) if op == "loss" else getattr(ops, op)
+        return ours(op)
     method = getattr(Literal() if contender == "literal" else Eager(), op)
 
     def widened(**arguments: Any) -> Tensor:
@@ -57,10 +66,10 @@ def _function(contender: str, op: str) -> Callable[..., Tensor]:
         return method(**arguments | floats)
 
     if contender != "compile":
-        return widened
+        return method if case.dtype == "float32" else widened
     torch.compiler.reset()
     # At its default of 4, the compiler stores an [N, N, H] tensor in the critic's backward pass, and loses most speed.
-    options: Any = {"realize_reads_threshold": 32} if op in (*CRITICS, "loss") else None
+    options: Any = {"realize_reads_threshold": 32} if op in (*CRITICS, *LOSSES) else None
     return torch.compile(widened, fullgraph=True, dynamic=False, options=options)
 
 
@@ -97,7 +106,7 @@ class Race:
             if case.memory_needed(name) > 0.8 * machine.free_memory(device):
                 self.results[name] = OUT_OF_MEMORY
                 continue
-            function = _function(name, case.op)
+            function = _function(name, case)
             self._enter(name, make_step(function, arguments))
             if graphs and device.type == "cuda" and name in ("cibext", "compile"):
                 self._enter(f"{name}+graph", _graphed(make_step(function, case.arguments(device))))

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..nn import CIBLoss
 from . import _checks, _outputs, _state
 from ._adapter import Adapter, Batch, Seen, Tokens
@@ -91,7 +91,7 @@ class Handle:
     def _before(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         # `generate` runs without gradients, whichever mode the model was left in.
         if model.training and torch.is_grad_enabled() and not self._paused:
-            if getattr(model, "_is_replica", False):
+            if _torch.is_replica(model):
                 raise RuntimeError("nn.DataParallel's threads would share CIB's hooks. Use DDP (torchrun) instead.")
             self._batch = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
             self._probes.start()
@@ -138,7 +138,8 @@ class Handle:
         # A model spread over devices leaves its taps on any of them. Models also accept float masks; the ops do not.
         device = next(self.cib.parameters(), t_l).device
         mask_v, mask_l = (None if m is None else (m != 0 if m.is_floating_point() else m).to(device) for m in masks)
-        return Tokens(t_v.to(device), t_l.to(device), mask_v, mask_l)
+        visual = t_v.to(device)  # a sequence that holds both sides must stay one tensor
+        return Tokens(visual, visual if t_l is t_v else t_l.to(device), mask_v, mask_l)
 
     def _deliver(self, output: Any, loss: Tensor, batch: Batch) -> Any:
         if self._add_to_loss and _outputs.find_loss(output)[1] is not None:
@@ -240,7 +241,7 @@ def _root(model: nn.Module) -> nn.Module:
     """The module that gets the child and the root hooks. A PEFT wrapper stays, as it may bypass the inner hooks."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    model = model._modules.get("_orig_mod") or model
+    model = _torch.uncompiled(model)
     wrappers = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
     if wrappers & {cls.__name__ for cls in type(model).__mro__}:
         raise ValueError("Call attach() before DDP or FSDP wraps the model, or the ranks' critics would drift apart.")
@@ -264,5 +265,5 @@ def _signature(model: nn.Module) -> tuple[list[str], dict[str, Any]]:
 
 def _forget_compiled_code() -> None:
     # Compiled code does not notice that hooks were added or removed.
-    if "torch._dynamo" in sys.modules:
+    if _torch.compiler_is_loaded():
         torch.compiler.reset()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ._adapter import Adapter, Batch, Seen, Tokens
 from ._probes import Site
 
@@ -72,7 +73,7 @@ class DecoderAdapter(Adapter):
         first = text & (text.cumsum(1) == 1)
         separable = ~(first & (labels != IGNORED)).any()
         if torch.compiler.is_compiling():
-            torch._assert_async(separable, _WHOLE_TEXT)
+            _torch.assert_async(separable, _WHOLE_TEXT)
         elif not separable:
             raise ValueError(_WHOLE_TEXT)
         return visual, text & (labels == IGNORED)

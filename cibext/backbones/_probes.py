@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
+
 
 class Site(NamedTuple):
     """A place in a model where a tensor can be read.
@@ -24,8 +26,8 @@ class Site(NamedTuple):
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any `torch.compile`, data-parallel and PEFT wrappers."""
     while True:
-        if "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        if (inner := _torch.uncompiled(model)) is not model:
+            model = inner
         elif isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             model = model.module
         elif hasattr(type(model), "get_base_model"):

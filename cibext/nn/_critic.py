@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
+from .. import _torch, ops
 from ..ops._dense import linear
 from ._base import check_device, masked_mean, widen
 
@@ -106,6 +106,11 @@ class _Projection(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+_EMBEDDINGS: dict[str, type] = {"embed_v": _Projection, "embed_l": _Projection}
+_SCORING: dict[str, type] = {"hidden_v": _Projection, "hidden_l": _Projection, "readout": nn.Linear}
+_ALL_LAYERS = _EMBEDDINGS | _SCORING
+
+
 class Critic(nn.Module):
     """A lower bound on the mutual information between paired rows. Masked rows must be finite."""
 
@@ -123,6 +128,26 @@ class Critic(nn.Module):
         self.readout = nn.Linear(hidden_dim, 1)
         self.lower = lower
         self.average = AveragedMine() if lower == "mine" else None
+
+    def fusable_parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor | None] | None:
+        """The weight and bias of each layer, as `ops.default_loss` takes them.
+
+        None if `forward` would do anything but apply those layers and the bound to rows of this dtype: a hook, a
+        wrapper or a parametrisation is in place, or the bound has state or gathers.
+        """
+        layers = _torch.children(self)
+        if "average" in layers or self.gather or not _torch.is_untouched(self, Critic) or _torch.has_global_hooks():
+            return None
+        embeds = "embed_v" in layers and "embed_l" in layers
+        found: list[Any] = [] if embeds else [None, None] * len(_EMBEDDINGS)
+        for name, kind in (_ALL_LAYERS if embeds else _SCORING).items():
+            own = _torch.parameters(layers[name])
+            in_place = type(own.get("weight")) is nn.Parameter and "bias" in own  # pruning and FSDP1 move them
+            if not (in_place and _torch.is_untouched(layers[name], kind)):
+                return None
+            found += own["weight"], own["bias"]
+        readout = own["weight"]
+        return found if readout.dtype is dtype and readout.device == device else None
 
     def forward(self, rows_v: Tensor, rows_l: Tensor, mask: Tensor) -> Tensor:
         readout, embed_v, embed_l = self.readout, self.embed_v, self.embed_l

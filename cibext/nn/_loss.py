@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
+from .. import _checks, _torch, ops, reference
+from ..ops._native import is_native
+from ..ops.tokens import widest_normalised
 from ._base import (
     Estimator,
     boolean_mask,
@@ -19,11 +20,10 @@ from ._base import (
     check_same_rows,
     check_size,
     no_autocast,
-    widen,
-    zero_padding,
 )
 from ._critic import BOUNDS, Critic
 from ._density import Density
+from ._packing import end_to_end, unpack
 from ._pairing import fold, match, split_gaussian
 
 # The first choice is the default.
@@ -36,12 +36,13 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "density": ("unit", "learned"),
     "normalize": (False, True),
     "gather": (False, True),
+    "critic_embed": (True, False),
 }
 # Options that only affect a term which `terms` leaves out.
 _IDLE = {
-    "compression": ("lower", "pairing", "gather"),
+    "compression": ("lower", "pairing", "gather", "critic_embed"),
     "alignment": ("upper", "scope"),
-    "no_lower": ("lower", "gather"),
+    "no_lower": ("lower", "gather", "critic_embed"),
 }
 
 
@@ -62,6 +63,18 @@ class _Side(NamedTuple):
     mask: Tensor | None
     mu: Tensor | None = None
     logvar: Tensor | None = None
+
+
+def _check_sides(
+    t_v: Tensor, t_l: Tensor, mask_v: Tensor | None, mask_l: Tensor | None, *, packed: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the masks as booleans."""
+    if t_v.shape[0] != t_l.shape[0]:
+        raise ValueError(f"t_v and t_l must have the same batch size, got {t_v.shape[0]} and {t_l.shape[0]}")
+    if packed and t_v.shape[1] != t_l.shape[1]:
+        raise ValueError(f"cu_seqlens needs t_v and t_l to have the same length, got {t_v.shape[1]} and {t_l.shape[1]}")
+    check_device("t_l", t_l, "t_v", t_v)
+    return boolean_mask("mask_v", mask_v, "t_v", t_v), boolean_mask("mask_l", mask_l, "t_l", t_l)
 
 
 class CIBLoss(Estimator):
@@ -86,6 +99,9 @@ class CIBLoss(Estimator):
             negative log-likelihood, times beta, is then part of `loss`.
         normalize: Layer-normalise the tokens first, without parameters.
         hidden_dim: Width of the critic and of the density networks.
+        critic_embed: Pass each side's mean token through a d-to-d linear layer before the critic, as the paper does.
+            No nonlinearity follows it, so `False` leaves the critic able to learn the same scores, with 2·d² fewer
+            parameters.
         score_cap: Scores become `cap * tanh(score / cap)`; `None` for no cap.
         gather: In training mode, take the critic's negatives from all `torch.distributed` ranks.
         min_std: The least standard deviation under `pairing="matched"`.
@@ -120,6 +136,7 @@ class CIBLoss(Estimator):
         visual_input_dim: int | None = None,
         text_input_dim: int | None = None,
         logvar_range: tuple[float, float] = (-4.0, 4.0),
+        critic_embed: bool = True,
     ) -> None:
         super().__init__()
         self.visual_dim = dim_v = check_size("visual_dim", visual_dim)
@@ -127,6 +144,7 @@ class CIBLoss(Estimator):
         self.beta = check_number("beta", beta, allow_zero=True)
         self.upper, self.lower, self.terms, self.scope = upper, lower, terms, scope
         self.pairing, self.density, self.normalize, self.gather = pairing, density, normalize, gather
+        self.critic_embed = critic_embed
         self.min_std = check_number("min_std", min_std)
         self.visual_input_dim = check_size("visual_input_dim", dim_v if visual_input_dim is None else visual_input_dim)
         self.text_input_dim = check_size("text_input_dim", dim_l if text_input_dim is None else text_input_dim)
@@ -141,12 +159,13 @@ class CIBLoss(Estimator):
         if terms in ("full", "alignment"):
             pooled = pairing == "pooled"
             widths = (dim_v, dim_l) if pooled else (dim_v // 2, dim_l // 2)
-            self.critic = Critic(*widths, hidden_dim, lower=lower, score_cap=score_cap, embed=pooled, gather=gather)
+            embed = pooled and critic_embed
+            self.critic = Critic(*widths, hidden_dim, lower=lower, score_cap=score_cap, embed=embed, gather=gather)
 
         # Which of token_terms' results are the ones that these options ask for.
         self._fused_upper = (upper, scope, density) == ("club", "sample", "unit")
         self._fused_skl = (pairing, density) == ("pooled", "unit") and dim_v == dim_l
-        self._fused = self._fused_upper and self._fused_skl and terms == "full" and not normalize
+        self._only_moments = self._fused_upper and (self._fused_skl or terms == "compression")
 
     def _check_options(self) -> None:
         for name, choices in _CHOICES.items():
@@ -165,6 +184,8 @@ class CIBLoss(Estimator):
                 )
             if self.density != "unit":
                 raise ValueError("pairing='matched' reads a density from each token, so it needs density='unit'")
+            if not self.critic_embed:
+                raise ValueError("critic_embed=False has no effect: under pairing='matched' there are no such layers")
 
     def extra_repr(self) -> str:
         changed = [f"{name}={getattr(self, name)!r}" for name, c in _CHOICES.items() if getattr(self, name) != c[0]]
@@ -179,8 +200,12 @@ class CIBLoss(Estimator):
         *,
         x_v: Tensor | None = None,
         x_l: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> CIBOutput:
         """Compute the regulariser for one batch.
+
+        Where one sequence holds both sides, as in a decoder VLM, pass the same tensor twice with two masks. It is then
+        read once and gets one gradient.
 
         Args:
             t_v: Visual tokens, `[B, K, visual_dim]`.
@@ -189,17 +214,61 @@ class CIBLoss(Estimator):
             mask_l: `[B, L]`, likewise.
             x_v: Under `density="learned"`, the input behind each visual token, `[B, K, visual_input_dim]`.
             x_l: Likewise, `[B, L, text_input_dim]`.
+            cu_seqlens: For packed rows, `[samples + 1]`, int32 or int64, starting at 0. With the rows laid end to end,
+                sample i has the positions from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, on both sides, so K = L.
         """
         check_rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
         check_rows("t_l", t_l, "BL", self.text_dim, "text_dim")
         if self.density == "unit" and (x_v is not None or x_l is not None):
             raise ValueError("x_v and x_l are only read under density='learned'")
+        if not self._only_moments:
+            with no_autocast(t_v):
+                return self._compose(t_v, t_l, mask_v, mask_l, x_v, x_l, cu_seqlens)
+
+        text = None if t_l is t_v else t_l
+        if cu_seqlens is not None and t_v.shape[0] != 1:
+            _check_sides(t_v, t_l, mask_v, mask_l, packed=True)
+            t_v, text, mask_v, mask_l = end_to_end(t_v, text, mask_v, mask_l)
+        tokens, masks = (t_v, text), (mask_v, mask_l, cu_seqlens)
+        if self.terms == "full" and (parameters := self._fusable_parameters(t_v, t_l)):
+            critic = _torch.children(self)["critic"]
+            options = bool(self.normalize), critic.lower, critic.score_cap, float(self.beta)
+            return CIBOutput(*ops.default_loss(*tokens, *parameters, *masks, *options))
+
+        upper_v, upper_l, skl, mean_v, mean_l, paired = ops.token_terms(*tokens, *masks, bool(self.normalize))
+        if self.terms == "compression":
+            return self._total(upper_v, upper_l, None, None)
         with no_autocast(t_v):
-            if not self._fused:
-                return self._compose(t_v, t_l, mask_v, mask_l, x_v, x_l)
-            upper_v, upper_l, skl, mean_v, mean_l, paired = ops.token_terms(t_v, t_l, mask_v, mask_l)
-            lower_vl = self.critic(mean_v, mean_l, paired)
-        return CIBOutput((upper_v + upper_l - lower_vl + skl) * self.beta, upper_v, upper_l, lower_vl, skl)
+            lower_vl = None if self.terms == "no_lower" else self.critic(mean_v, mean_l, paired)
+        if self.terms == "alignment":
+            return self._total(None, None, lower_vl, skl)
+        return self._total(upper_v, upper_l, lower_vl, skl)
+
+    def _fusable_parameters(self, t_v: Tensor, t_l: Tensor) -> list[Tensor | None] | None:
+        """The critic's, if the whole loss can be one op. The compiler gets the parts, so that beta may vary."""
+        if torch.compiler.is_compiling() or type(self.beta) not in (float, int):
+            return None
+        critic, dtype, device = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l), t_v.device
+        too_wide = self.normalize and self.visual_dim > widest_normalised(dtype)
+        if too_wide or type(critic) is not Critic or not is_native(device):
+            return None
+        return critic.fusable_parameters(dtype, device)
+
+    def _total(
+        self,
+        upper_v: Tensor | None,
+        upper_l: Tensor | None,
+        lower_vl: Tensor | None,
+        skl: Tensor | None,
+        fit: Tensor | None = None,
+    ) -> CIBOutput:
+        """A term that is None reads 0."""
+        like: Any = upper_v if skl is None else skl
+        upper_v, upper_l, lower_vl, skl = (
+            torch.zeros_like(like) if term is None else term for term in (upper_v, upper_l, lower_vl, skl)
+        )
+        total = 1.5 * (upper_v + upper_l) if self.terms == "compression" else upper_v + upper_l - lower_vl + skl
+        return CIBOutput((total if fit is None else total + fit) * self.beta, upper_v, upper_l, lower_vl, skl)
 
     def _compose(
         self,
@@ -209,55 +278,48 @@ class CIBLoss(Estimator):
         mask_l: Tensor | None,
         x_v: Tensor | None,
         x_l: Tensor | None,
+        cu_seqlens: Tensor | None,
     ) -> CIBOutput:
-        """The loss under any options, term by term."""
-        if t_v.shape[0] != t_l.shape[0]:
-            raise ValueError(f"t_v and t_l must have the same batch size, got {t_v.shape[0]} and {t_l.shape[0]}")
-        check_device("t_l", t_l, "t_v", t_v)
-        mask_v, mask_l = boolean_mask("mask_v", mask_v, "t_v", t_v), boolean_mask("mask_l", mask_l, "t_l", t_l)
+        """The loss under options that need more of the tokens than their moments, term by term."""
+        mask_v, mask_l = _check_sides(t_v, t_l, mask_v, mask_l, packed=cu_seqlens is not None)
+        if self.density == "learned":
+            self._check_inputs(t_v, t_l, x_v, x_l)
+        if cu_seqlens is not None:
+            (t_v, t_l, x_v, x_l), (mask_v, mask_l) = unpack(cu_seqlens, [t_v, t_l, x_v, x_l], [mask_v, mask_l])
         if self.normalize:
-            t_v = F.layer_norm(widen(zero_padding(t_v, mask_v)), (self.visual_dim,))
-            t_l = F.layer_norm(widen(zero_padding(t_l, mask_l)), (self.text_dim,))
+            t_v, text_tokens = reference._normalised(t_v, None if t_l is t_v else t_l, mask_v, mask_l, None)
+            t_l = t_v if text_tokens is None else text_tokens
         visual, text, fit = _Side(t_v, mask_v), _Side(t_l, mask_l), None
         if self.density == "learned":
-            visual, text, fit = self._fit_densities(visual, text, x_v, x_l)
+            mu_v, logvar_v, fit_v = self.density_v(x_v, t_v, mask_v)
+            mu_l, logvar_l, fit_l = self.density_l(x_l, t_l, mask_l)
+            visual, text, fit = _Side(t_v, mask_v, mu_v, logvar_v), _Side(t_l, mask_l, mu_l, logvar_l), fit_v + fit_l
 
         upper_v = upper_l = lower_vl = skl = None
         if self.pairing == "matched":
             lower_vl, skl = self._matched_terms(visual, text)
         elif self.terms != "compression":
-            if self.terms != "no_lower" or (self._fused_upper and self._fused_skl):
-                fused_v, fused_l, fused_skl, mean_v, mean_l, paired = ops.token_terms(t_v, t_l, mask_v, mask_l)
+            if self.terms != "no_lower":
+                fused = ops.token_terms(t_v, None if t_l is t_v else t_l, mask_v, mask_l)
+                fused_v, fused_l, fused_skl, mean_v, mean_l, paired = fused
                 if self._fused_upper and self.terms != "alignment":
                     upper_v, upper_l = fused_v, fused_l
                 if self._fused_skl:
                     skl = fused_skl
-                if self.terms != "no_lower":
-                    lower_vl = self.critic(mean_v, mean_l, paired)
+                lower_vl = self.critic(mean_v, mean_l, paired)
             if skl is None:
                 skl = self._pooled_skl(visual, text)
         if upper_v is None and self.terms != "alignment":
             upper_v, upper_l = self._upper_bound(visual), self._upper_bound(text)
+        return self._total(upper_v, upper_l, lower_vl, skl, fit)
 
-        dtype = torch.promote_types(torch.promote_types(t_v.dtype, t_l.dtype), torch.float32)
-        upper_v, upper_l, lower_vl, skl = (
-            t_v.new_zeros((), dtype=dtype) if term is None else term for term in (upper_v, upper_l, lower_vl, skl)
-        )
-        total = 1.5 * (upper_v + upper_l) if self.terms == "compression" else upper_v + upper_l - lower_vl + skl
-        return CIBOutput((total if fit is None else total + fit) * self.beta, upper_v, upper_l, lower_vl, skl)
-
-    def _fit_densities(
-        self, visual: _Side, text: _Side, x_v: Tensor | None, x_l: Tensor | None
-    ) -> tuple[_Side, _Side, Tensor]:
+    def _check_inputs(self, t_v: Tensor, t_l: Tensor, x_v: Tensor | None, x_l: Tensor | None) -> None:
         if x_v is None or x_l is None:
             raise ValueError("density='learned' needs x_v= and x_l=, the input behind each token")
         check_rows("x_v", x_v, "BK", self.visual_input_dim, "visual_input_dim")
         check_rows("x_l", x_l, "BL", self.text_input_dim, "text_input_dim")
-        check_same_rows("x_v", x_v, "t_v", visual.t)
-        check_same_rows("x_l", x_l, "t_l", text.t)
-        mu_v, logvar_v, fit_v = self.density_v(x_v, visual.t, visual.mask)
-        mu_l, logvar_l, fit_l = self.density_l(x_l, text.t, text.mask)
-        return _Side(visual.t, visual.mask, mu_v, logvar_v), _Side(text.t, text.mask, mu_l, logvar_l), fit_v + fit_l
+        check_same_rows("x_v", x_v, "t_v", t_v)
+        check_same_rows("x_l", x_l, "t_l", t_l)
 
     def _upper_bound(self, side: _Side) -> Tensor:
         t, mask, mu, logvar = side

@@ -3,6 +3,7 @@
 from cibext.ops._native import build_info
 from cibext.ops.critic import critic_scores, infonce, jsd, mine, nwj
 from cibext.ops.gaussian import club, gaussian_skl, gaussian_skl_pairs, l1out
+from cibext.ops.loss import default_loss as default_loss
 from cibext.ops.tokens import token_terms as token_terms
 
 __all__ = [

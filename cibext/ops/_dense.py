@@ -1,51 +1,60 @@
 """Linear layers through oneDNN on AMD processors, where it is twice as fast as the MKL that torch would use."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cibext import _torch
 from cibext.ops._native import AMD
 
 _USE_ONEDNN = AMD and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 _LEAST_WORK = 2**22  # multiply-adds; below this, the extra call costs more than it saves
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled():  # a second derivative, which the oneDNN op does not have
-        return F.linear(rows, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        _USE_ONEDNN
+        and rows.is_cpu
+        and rows.shape[0] * weight.numel() >= _LEAST_WORK
+        and rows.dtype is weight.dtype is torch.float32
+        and weight.is_contiguous()
+    )
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` of [N, D] rows, where no gradient is recorded."""
+    if _suits_onednn(rows, weight) and (bias is None or bias.is_contiguous()):
+        return _torch.onednn_linear(rows, weight, bias)
+    return F.linear(rows, weight, bias)
+
+
+def gradients(grad: Tensor, rows: Tensor, weight: Tensor, needed: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """Those of `product`'s rows, weight and bias that are needed."""
+    for_rows, for_weight, for_bias = needed
+    grad_bias = grad.sum(0) if for_bias else None
+    if _suits_onednn(rows, weight) and not torch.is_grad_enabled():  # the oneDNN op has no derivative
+        grad_rows = _torch.onednn_linear(grad, weight.T, None) if for_rows else None
+        return grad_rows, _torch.onednn_linear(grad.T, rows.T, None) if for_weight else None, grad_bias
+    return grad.mm(weight) if for_rows else None, grad.T.mm(rows) if for_weight else None, grad_bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+        return product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            _product(grad, weight.T) if needed[0] else None,
-            _product(grad.T, rows.T) if needed[1] else None,
-            grad.sum(0) if needed[2] else None,
-        )
+        rows, weight = ctx.saved_tensors
+        return gradients(grad, rows, weight, ctx.needs_input_grad)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`torch.nn.functional.linear`."""
-    if (
-        _USE_ONEDNN
-        and rows.is_cpu
-        and not torch.compiler.is_compiling()
-        and rows.dtype is weight.dtype is torch.float32
-        and rows.dim() == 2
-        and rows.shape[0] * weight.numel() >= _LEAST_WORK
-        and weight.is_contiguous()
-        and (bias is None or bias.is_contiguous())
-        and not torch._C._are_functorch_transforms_active()
-    ):
+    """`F.linear`."""
+    if _torch.is_unobserved() and rows.dim() == 2 and _suits_onednn(rows, weight):
         return _Linear.apply(rows, weight, bias)
     return F.linear(rows, weight, bias)

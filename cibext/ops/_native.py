@@ -3,12 +3,13 @@
 import functools
 import importlib
 import os
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch  # before the native module, so that both use torch's OpenMP runtime
-from torch import Tensor
+
+from cibext import _torch
+from cibext.ops._spec import Kernel, Values
 
 try:
     _C: Any = importlib.import_module("cibext._C")
@@ -18,10 +19,8 @@ except ModuleNotFoundError as error:
         "checkout, run `pip install -e .` in it, or start Python in another folder to use an installed copy."
     ) from error
 
-# The DType enum of csrc/common/kernels.h.
-_DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.float64: 4}
-_DTYPES |= dict.fromkeys((torch.bool, torch.uint8, torch.int8), 5) | dict.fromkeys((torch.int16, torch.uint16), 6)
-_DTYPES |= dict.fromkeys((torch.int32, torch.uint32), 7) | dict.fromkeys((torch.int64, torch.uint64), 8)
+_CPU = torch.device("cpu")
+_LEAST_CAPABILITY = (7, 0)  # as in cmake/Cuda.cmake
 
 AMD: bool = getattr(_C, "amd", False)
 CPU_ISAS = [name for name in ("baseline", "avx2", "avx512") if hasattr(_C, name)]
@@ -58,12 +57,22 @@ def emulate(module: ModuleType) -> None:
     _emulator = module.cuda
 
 
+def is_native(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
 @functools.cache
 def _cuda(index: int) -> Any:
     reason = _C.cuda.unusable_reason(index) if _C.cuda_archs else "it was built without CUDA kernels"
     if reason is None:
         return _C.cuda
-    arch = "{}.{}".format(*torch.cuda.get_device_capability(index))
+    capability = torch.cuda.get_device_capability(index)
+    arch = "{}.{}".format(*capability)
+    if capability < _LEAST_CAPABILITY:
+        raise RuntimeError(
+            f"cibext cannot run on cuda:{index}: its kernels need compute capability 7.0 (Volta) or later, and this "
+            f"card has {arch}. The functions in cibext.reference run on any device."
+        )
     raise RuntimeError(
         f"cibext cannot run on cuda:{index}: {reason} (built for: {_C.cuda_archs or 'the CPU only'}). "
         "With an nvcc that your driver supports on PATH, run this in the source checkout: "
@@ -71,24 +80,23 @@ def _cuda(index: int) -> Any:
     )
 
 
-def launch(kernel: str, device: torch.device, fields: Sequence[Any]) -> None:
-    """Runs a kernel of csrc/common/kernels.h; `fields` are the members of its struct, in order."""
-    views = [(x.data_ptr(), _DTYPES[x.dtype], x.shape, x.stride()) if isinstance(x, Tensor) else x for x in fields]
-    kind = device.type
-    if kind == "cpu" and _emulator is None:
-        getattr(_cpu, kernel)(views, torch.get_num_threads(), 0, 0, None)
-        return
+@functools.cache
+def _allocator(device: torch.device) -> Any:
+    return functools.partial(torch.empty, dtype=torch.uint8, device=device)
 
-    scratch = []
 
-    def allocate(size: int) -> int:
-        scratch.append(torch.empty(size, dtype=torch.uint8, device=device))
-        return scratch[-1].data_ptr()
-
-    if kind == "cpu":
-        getattr(_emulator, kernel)(views, 1, 0, 0, allocate)
-    elif kind == "cuda":
-        stream = torch.cuda.current_stream(device).cuda_stream
-        getattr(_cuda(device.index), kernel)(views, 1, device.index, stream, allocate)
+def launch(name: str, values: Values, device: torch.device) -> None:
+    """Runs a kernel of csrc/common/kernels.h."""
+    if device == _CPU and _emulator is None:
+        getattr(_cpu, name)(values, torch.get_num_threads(), 0, 0, None)
+    elif device.type == "cuda":
+        index = device.index
+        getattr(_cuda(index), name)(values, 1, index, _torch.cuda_stream(index), _allocator(device))
+    elif device == _CPU:
+        getattr(_emulator, name)(values, 1, 0, 0, _allocator(device))
     else:
-        raise ValueError(f"torch.ops.cibext has no {kind} kernels; the functions in cibext run on any device")
+        raise ValueError(f"torch.ops.cibext has no {device.type} kernels; the functions in cibext run on any device")
+
+
+def kernel(name: str) -> Kernel:
+    return functools.partial(launch, name)

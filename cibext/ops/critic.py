@@ -5,69 +5,59 @@ S_ij = Σ_h weight_h · relu(a_ih + b_jh) + bias. No [N, N, H] tensor is ever ma
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cibext import _checks, reference
-from cibext.ops._registry import Layout, Spec, define, is_native, kept
+from cibext.ops._native import kernel
+from cibext.ops._registry import define
+from cibext.ops._spec import Layout, Slot, Spec, Values, kept
 
 _INPUTS = ("a", "b", "weight", "bias?")
 _BOUNDS = ("nwj", "infonce", "mine", "jsd")  # in the order of the Bound enum of csrc/common/kernels.h
+_ROW_STATS = 3  # an offset, and the slopes of a row's true pair and of its others
+_NO_LOSS = dict.fromkeys(("upper_v", "upper_l", "skl", "loss", "grad_loss")) | {"beta": 0.0}
+BOUND_STATE = ("stats", "scores")
 
 
-def _scores_layout(dtype: torch.dtype, a: Tensor, b: Tensor, *others: Any) -> Layout:
-    return [((a.shape[0], b.shape[0]), dtype)]
+def bound_state(rows: int, dtype: torch.dtype) -> Layout:
+    return {"stats": Slot((_ROW_STATS, rows + 1), dtype), "scores": kept((rows, rows), dtype)}
 
 
-def _bound_layout(dtype: torch.dtype, a: Tensor, *others: Any) -> Layout:
-    rows = a.shape[0]
-    return [((), dtype), ((3, rows + 1), dtype), kept((rows, rows), dtype)]
+def bound_constants(name: str, score_cap: float | None) -> Values:
+    return {"bound": _BOUNDS.index(name), "cap": float(score_cap or 0)}
 
 
 def _define_bound(name: str) -> Callable[..., Tensor]:
-    code, twin = _BOUNDS.index(name), getattr(reference, name)
-
-    def options(score_cap: float | None) -> tuple[int, float]:
-        return code, score_cap or 0.0
-
-    op = define(
+    return define(
         Spec(
             name=name,
-            kernel="bound",
             inputs=_INPUTS,
             masks=("mask",),
-            option="float? score_cap",
+            options=("float? score_cap",),
+            state=BOUND_STATE,
             check=_checks.critic_bound,
-            layout=_bound_layout,
-            state=("stats", "scores"),
-            forward_options=options,
-            backward_options=options,
-            may_drop_state=True,
+            twin=getattr(reference, name),
+            layout=lambda given: {"value": Slot((), given.dtype)} | bound_state(given.a.shape[0], given.dtype),
+            forward=kernel("bound_forward"),
+            backward=kernel("bound_backward"),
+            constants=lambda given: bound_constants(name, given.score_cap) | _NO_LOSS,
         )
     )
-
-    def bound(a: Tensor, b: Tensor, weight: Tensor, bias: Any, mask: Any, score_cap: float | None) -> Tensor:
-        _checks.critic_bound(a, b, weight, bias, mask, score_cap)
-        if not is_native(a):
-            return twin(a, b, weight, bias, mask, score_cap=score_cap)
-        return op(a, b, weight, bias, mask, score_cap)[0]
-
-    return bound
 
 
 _nwj, _infonce, _mine, _jsd = map(_define_bound, _BOUNDS)
 _scores = define(
     Spec(
         name="critic_scores",
-        kernel="scores",
         inputs=_INPUTS,
-        masks=(),
-        option=None,
+        results=("scores",),
         check=_checks.critic_scores,
-        layout=_scores_layout,
-        state=(),
+        twin=reference.critic_scores,
+        layout=lambda given: {"scores": Slot((given.a.shape[0], given.b.shape[0]), given.dtype)},
+        forward=kernel("scores_forward"),
+        backward=kernel("scores_backward"),
     )
 )
 
@@ -80,9 +70,6 @@ def critic_scores(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = No
     >>> critic_scores(torch.tensor([[1.0], [-3.0]]), torch.tensor([[2.0]]), torch.ones(1)).tolist()
     [[3.0], [0.0]]
     """
-    _checks.critic_scores(a, b, weight, bias)
-    if not is_native(a):
-        return reference.critic_scores(a, b, weight, bias)
     return _scores(a, b, weight, bias)
 
 

@@ -4,88 +4,93 @@ Inputs are [G, N, D] (G groups of N rows) or [N, D] (one group), and masks [G, N
 `logvar=None` means unit variance. `reduction` is "mean", over the groups that count, or "none".
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cibext import _checks, reference
-from cibext.ops._registry import Layout, Spec, define, is_native, kept
+from cibext.ops._native import kernel
+from cibext.ops._registry import define
+from cibext.ops._spec import Arguments, Layout, Slot, Spec, kept
 
-_Gaussian = partial(Spec, option="str reduction", forward_options=lambda reduction: (reduction == "mean",))
-_UPPER_INPUTS = ("t", "mu?", "logvar?")
+# How many rows of `stats` hold each struct of csrc/common/gaussian.h.
+MEAN_ROWS = 2
+_CLUB_ROWS = MEAN_ROWS + 3
+_PAIR_SIDE_ROWS = MEAN_ROWS + 5
+
+
+def _groups(x: Tensor) -> int:
+    return x.shape[0] if x.dim() == 3 else 1
+
+
+def _value_and_scale(given: Arguments, x: Tensor, sides: tuple[int, ...] = ()) -> Layout:
+    one_value = given.reduction == "mean" or x.dim() == 2
+    return {
+        "value": Slot(() if one_value else (_groups(x),), given.dtype),
+        "scale": Slot((_groups(x), *sides), given.dtype),
+    }
+
+
+def _feature_stats(given: Arguments, x: Tensor, rows: int) -> Layout:
+    return {"stats": Slot((_groups(x), rows, x.shape[-1]), given.dtype)}
+
+
+def _club_layout(given: Arguments) -> Layout:
+    means = 1 if given.mu is None else 2
+    rows = means * MEAN_ROWS if given.logvar is None else _CLUB_ROWS
+    return _value_and_scale(given, given.t) | _feature_stats(given, given.t, rows)
+
+
+def _l1out_layout(given: Arguments) -> Layout:
+    groups, rows = _groups(given.t), given.t.shape[-2]
+    state = {"stats": Slot((groups, rows), torch.float64), "weights": kept((groups, rows, rows), given.dtype)}
+    return _value_and_scale(given, given.t) | state
+
+
+def _pairs_layout(given: Arguments) -> Layout:
+    unit = given.logvar_p is None and given.logvar_q is None
+    rows = 2 * MEAN_ROWS if unit else 2 * _PAIR_SIDE_ROWS + 1  # and the shift of the log-variances
+    return _value_and_scale(given, given.mu_p, sides=(2,)) | _feature_stats(given, given.mu_p, rows)
+
+
+def _define(name: str, kernels: str, **fields: Any) -> Callable[..., Tensor]:
+    return define(
+        Spec(
+            name=name,
+            options=("str reduction",),
+            twin=getattr(reference, name),
+            forward=kernel(f"{kernels}_forward"),
+            backward=kernel(f"{kernels}_backward"),
+            constants=lambda given: {"mean": given.reduction == "mean"},
+            **fields,
+        )
+    )
+
+
+_UPPER_BOUND: dict[str, Any] = {"inputs": ("t", "mu?", "logvar?"), "masks": ("mask",), "check": _checks.upper_bound}
 _DIVERGENCE_INPUTS = ("mu_p", "logvar_p?", "mu_q", "logvar_q?")
 
-
-def _layout(dtype: torch.dtype, x: Tensor, reduction: str, *state: tuple[int, ...]) -> Layout:
-    """The value, then each piece of state with the groups as its first axis."""
-    groups = x.shape[0] if x.dim() == 3 else 1
-    value = () if reduction == "mean" or x.dim() == 2 else (groups,)
-    return [(value, dtype), *[((groups, *shape), dtype) for shape in state]]
-
-
-def _club_layout(dtype: torch.dtype, t: Tensor, mu: Any, logvar: Any, mask: Any, reduction: str) -> Layout:
-    return _layout(dtype, t, reduction, (), (5 if logvar is not None else 4 if mu is not None else 2, t.shape[-1]))
-
-
-def _l1out_layout(dtype: torch.dtype, t: Tensor, *others: Any) -> Layout:
-    value, scale, (rows, _) = _layout(dtype, t, others[-1], (), (t.shape[-2],))
-    return [value, scale, (rows, torch.float64), kept((*rows, t.shape[-2]), dtype)]
-
-
-def _skl_layout(dtype: torch.dtype, mu_p: Tensor, *others: Any) -> Layout:
-    return _layout(dtype, mu_p, others[-1], ())
-
-
-def _pairs_layout(dtype: torch.dtype, mu_p: Tensor, logvar_p: Any, mu_q: Any, logvar_q: Any, *others: Any) -> Layout:
-    return _layout(dtype, mu_p, others[-1], (2,), (4 if logvar_p is None and logvar_q is None else 15, mu_p.shape[-1]))
-
-
-_club = define(
-    _Gaussian(
-        name="club",
-        kernel="club",
-        inputs=_UPPER_INPUTS,
-        masks=("mask",),
-        check=_checks.upper_bound,
-        layout=_club_layout,
-        state=("scale", "stats"),
-    )
+_club = _define("club", kernels="club", layout=_club_layout, state=("scale", "stats"), **_UPPER_BOUND)
+_l1out = _define("l1out", kernels="l1out", layout=_l1out_layout, state=("scale", "stats", "weights"), **_UPPER_BOUND)
+_skl = _define(
+    "gaussian_skl",
+    kernels="skl",
+    inputs=_DIVERGENCE_INPUTS,
+    masks=("mask",),
+    check=_checks.gaussian_skl,
+    layout=lambda given: _value_and_scale(given, given.mu_p),
+    state=("scale",),
 )
-_l1out = define(
-    _Gaussian(
-        name="l1out",
-        kernel="l1out",
-        inputs=_UPPER_INPUTS,
-        masks=("mask",),
-        check=_checks.upper_bound,
-        layout=_l1out_layout,
-        state=("scale", "stats", "weights"),
-        may_drop_state=True,
-    )
-)
-_skl = define(
-    _Gaussian(
-        name="gaussian_skl",
-        kernel="skl",
-        inputs=_DIVERGENCE_INPUTS,
-        masks=("mask",),
-        check=_checks.gaussian_skl,
-        layout=_skl_layout,
-        state=("scale",),
-    )
-)
-_skl_pairs = define(
-    _Gaussian(
-        name="gaussian_skl_pairs",
-        kernel="skl_pairs",
-        inputs=_DIVERGENCE_INPUTS,
-        masks=("mask_p", "mask_q"),
-        check=_checks.gaussian_skl_pairs,
-        layout=_pairs_layout,
-        state=("scale", "stats"),
-    )
+_skl_pairs = _define(
+    "gaussian_skl_pairs",
+    kernels="skl_pairs",
+    inputs=_DIVERGENCE_INPUTS,
+    masks=("mask_p", "mask_q"),
+    check=_checks.gaussian_skl_pairs,
+    layout=_pairs_layout,
+    state=("scale", "stats"),
 )
 
 
@@ -106,10 +111,7 @@ def club(
     >>> club(torch.tensor([[0.0], [2.0]]))
     tensor(1.)
     """
-    _checks.upper_bound(t, mu, logvar, mask, reduction)
-    if not is_native(t):
-        return reference.club(t, mu, logvar, mask, reduction=reduction)
-    return _club(t, mu, logvar, mask, reduction)[0]
+    return _club(t, mu, logvar, mask, reduction)
 
 
 def l1out(
@@ -127,10 +129,7 @@ def l1out(
     >>> l1out(torch.tensor([[0.0], [2.0]]))
     tensor(2.)
     """
-    _checks.upper_bound(t, mu, logvar, mask, reduction)
-    if not is_native(t):
-        return reference.l1out(t, mu, logvar, mask, reduction=reduction)
-    return _l1out(t, mu, logvar, mask, reduction)[0]
+    return _l1out(t, mu, logvar, mask, reduction)
 
 
 def gaussian_skl(
@@ -150,10 +149,7 @@ def gaussian_skl(
     >>> gaussian_skl(torch.zeros(1, 3), None, torch.ones(1, 3), None)
     tensor(1.5000)
     """
-    _checks.gaussian_skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction)
-    if not is_native(mu_p):
-        return reference.gaussian_skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction=reduction)
-    return _skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction)[0]
+    return _skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction)
 
 
 def gaussian_skl_pairs(
@@ -173,7 +169,4 @@ def gaussian_skl_pairs(
     >>> gaussian_skl_pairs(torch.tensor([[0.0], [2.0]]), None, torch.zeros(3, 1), None)
     tensor(1.)
     """
-    _checks.gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction)
-    if not is_native(mu_p):
-        return reference.gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction=reduction)
-    return _skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction)[0]
+    return _skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction)

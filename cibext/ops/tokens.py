@@ -1,45 +1,82 @@
 """The private op behind the default loss: everything that it needs from the tokens, in one pass each way."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from cibext import _checks, reference
-from cibext.ops._registry import Layout, Spec, define, is_native
+from cibext.ops._native import kernel
+from cibext.ops._registry import define
+from cibext.ops._spec import Arguments, Layout, Slot, Spec
+from cibext.ops.gaussian import MEAN_ROWS
+
+_SIDES, _ROW_WEIGHTS = 2, 3  # of csrc/common/tokens.h
+MASKS = ("mask_v", "mask_l", "cu_seqlens")
+TERMS = ("upper_v", "upper_l", "skl")
+STATE = ("scale", "stats_v", "stats_l")
 
 
-def _layout(dtype: torch.dtype, t_v: Tensor, t_l: Tensor, *masks: Any) -> Layout:
-    batch, visual, text = t_v.shape[0], t_v.shape[2], t_l.shape[2]
-    results: Layout = [(shape, dtype) for shape in ((), (), (), (batch, visual), (batch, text))]
-    return [*results, ((batch,), torch.bool), *[((batch, 2, width), dtype) for width in (3, visual, text)]]
+def widest_normalised(dtype: torch.dtype) -> int:
+    """A CUDA block must hold a whole row to normalise it."""
+    return 2048 if dtype is torch.float64 else 8192
+
+
+def sample_count(given: Arguments) -> int:
+    return given.t_v.shape[0] if given.cu_seqlens is None else given.cu_seqlens.shape[0] - 1
+
+
+def layout(given: Arguments) -> Layout:
+    samples = sample_count(given)
+    visual, text = given.t_v.shape[2], (given.t_v if given.t_l is None else given.t_l).shape[2]
+    shapes = dict.fromkeys(TERMS, ()) | {
+        "mean_v": (samples, visual),
+        "mean_l": (samples, text),
+        "scale": (samples, _SIDES, _ROW_WEIGHTS),
+        "stats_v": (samples, MEAN_ROWS, visual),
+        "stats_l": (samples, MEAN_ROWS, text),
+    }
+    sums: Layout = {name: Slot(shape, given.dtype) for name, shape in shapes.items()}
+    return sums | {"paired": Slot((samples,), torch.bool)}
 
 
 _token_terms = define(
     Spec(
         name="_token_terms",
-        kernel="token_terms",
-        inputs=("t_v", "t_l"),
-        masks=("mask_v", "mask_l"),
-        option=None,
+        inputs=("t_v", "t_l?"),
+        masks=MASKS,
+        options=("bool normalize",),
+        defaults={"cu_seqlens": None, "normalize": False},
+        results=(*TERMS, "mean_v", "mean_l"),
+        flags=("paired",),
+        state=STATE,
         check=_checks.token_terms,
-        layout=_layout,
-        state=("scale", "stats_v", "stats_l"),
-        results=6,
-        differentiable=5,
+        twin=reference._token_terms,
+        layout=layout,
+        forward=kernel("token_terms_forward"),
+        backward=kernel("token_terms_backward"),
+        constants=lambda given: {"grad_loss": None, "beta": 0.0},
     )
 )
 
 
 def token_terms(
-    t_v: Tensor, t_l: Tensor, mask_v: Tensor | None = None, mask_l: Tensor | None = None
+    t_v: Tensor,
+    t_l: Tensor | None,
+    mask_v: Tensor | None = None,
+    mask_l: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    normalize: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """(upper_v, upper_l, skl, mean_v, mean_l, paired) for tokens [B, K, dv] and [B, L, dl].
 
     The scalars are `club` of each side and `gaussian_skl_pairs` of both at unit variance (0 if the widths differ).
     The means are over real tokens. `paired`, [B], says which samples have a real token on both sides.
+
+    Without `t_l`, both masks pick rows of `t_v`. With `cu_seqlens`, [B + 1], the tokens are [1, S, d], and sample i is
+    their rows from cu_seqlens[i] to cu_seqlens[i + 1]. With `normalize`, each token is layer-normalised first.
     """
-    _checks.token_terms(t_v, t_l, mask_v, mask_l)
-    if not is_native(t_v):
-        return reference._token_terms(t_v, t_l, mask_v, mask_l)
-    return _token_terms(t_v, t_l, mask_v, mask_l)[:6]
+    if normalize:
+        _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
+        if max(t_v.shape[2], 0 if t_l is None else t_l.shape[2]) > widest_normalised(_checks.result_dtype(t_v, t_l)):
+            t_v, t_l = reference._normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
+            normalize = False
+    return _token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)

@@ -1,4 +1,4 @@
-// What Python hands to a back end: one plain struct per kernel. No torch header is involved.
+// What Python hands to a back end: one plain struct per kernel, filled by member name. No torch header is involved.
 //
 // Python has checked every shape and allocated every output. It also guarantees that
 //  - the last axis of every floating input has stride 1 (any other stride, 0 included, and any element-aligned
@@ -11,6 +11,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 
 #ifdef __CUDACC__
 #define CIB_INLINE __host__ __device__ __forceinline__
@@ -23,27 +24,49 @@ namespace cib {
 // Masks arrive as integers of 1, 2, 4 or 8 bytes; only zero against nonzero matters.
 enum class DType : int { Absent, F16, BF16, F32, F64, I8, I16, I32, I64 };
 
-// Axes are aligned to the right: [N, D] arrives as [1, N, D], and a missing axis has size 1 and stride 0.
+// Axes are aligned to the right: [N, D] arrives as one group, and [D] as one row. A missing axis has size 1, stride 0.
 struct Tensor {
   void* data;
   DType dtype;
-  int64_t size[3];
-  int64_t stride[3];  // in elements
+  int64_t groups, rows, width;
+  int64_t group_stride, row_stride, step;  // in elements
 
   CIB_INLINE bool present() const { return dtype != DType::Absent; }
 };
 
-// Whether row `row` of group `group` is real under a [G, N] or [N] mask.
-CIB_INLINE bool is_real(const Tensor& mask, int64_t group, int64_t row) {
-  const int64_t at = group * mask.stride[1] + row * mask.stride[2];
-  switch (mask.dtype) {
-    case DType::I8: return static_cast<const int8_t*>(mask.data)[at] != 0;
-    case DType::I16: return static_cast<const int16_t*>(mask.data)[at] != 0;
-    case DType::I32: return static_cast<const int32_t*>(mask.data)[at] != 0;
-    case DType::I64: return static_cast<const int64_t*>(mask.data)[at] != 0;
-    default: return true;
+// Entry [row, column] of an integer tensor; `absent` if there is none.
+CIB_INLINE int64_t integer(const Tensor& x, int64_t row, int64_t column, int64_t absent = 0) {
+  const int64_t at = row * x.row_stride + column * x.step;
+  switch (x.dtype) {
+    case DType::I8: return static_cast<const int8_t*>(x.data)[at];
+    case DType::I16: return static_cast<const int16_t*>(x.data)[at];
+    case DType::I32: return static_cast<const int32_t*>(x.data)[at];
+    case DType::I64: return static_cast<const int64_t*>(x.data)[at];
+    default: return absent;
   }
 }
+
+// Whether row `row` of group `group` is real under a [G, N] or [N] mask.
+CIB_INLINE bool is_real(const Tensor& mask, int64_t group, int64_t row) { return integer(mask, group, row, 1) != 0; }
+
+// For tensors that are known to hold T.
+template <class T>
+CIB_INLINE T* elements(const Tensor& x) {
+  return static_cast<T*>(x.data);
+}
+
+// Element `at` of a scalar or one-axis tensor that holds T; 0 if it is absent.
+template <class T>
+CIB_INLINE T element(const Tensor& x, int64_t at = 0) {
+  return x.present() ? elements<T>(x)[at * x.step] : 0;
+}
+
+template <class T>
+CIB_INLINE T least(T x, T y) {
+  return x < y ? x : y;
+}
+
+CIB_INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
 struct Context {
   int threads;   // CPU
@@ -54,123 +77,161 @@ struct Context {
   void* owner;
 };
 
-// In the Gaussian kernels `value` is [G], or a scalar if `mean`, and `grad` is shaped like it, so that
-// grad[g * grad.stride[2]] serves both. `scale` is the weight of each real row of a group in the value:
+// The first declares a struct's tensors, and the second lists its other members. Both tell the bindings the names.
+#define CIB_TENSORS(...)                                    \
+  Tensor __VA_ARGS__;                                       \
+  static constexpr const char* kTensorNames = #__VA_ARGS__; \
+  auto tensors() { return std::tie(__VA_ARGS__); }
+#define CIB_OPTIONS(...)                                    \
+  static constexpr const char* kOptionNames = #__VA_ARGS__; \
+  auto options() { return std::tie(__VA_ARGS__); }
+
+// In the Gaussian kernels `value` is [G], or a scalar if `mean`, and `grad_value` is shaped like it, so that
+// element(grad_value, g) serves both. `scale` is the weight of each real row of a group in the value:
 // 1 / n, divided by the number of groups that count if `mean`, and 0 for a group that does not count.
 // `scale`, `stats`, `weights` and `scores` pass from a back end's forward kernel to its own backward kernel.
 
 struct ClubForward {
-  Tensor t, mu, logvar, mask;
+  CIB_TENSORS(t, mu, logvar, mask,  // the inputs
+              value, scale,         // Real; scale is [G]
+              stats)                // Real [G, S, D]: a Club with logvar, else the Mean of t and that of any mu
   bool mean;
-  Tensor value, scale;  // Real; scale is [G]
-  Tensor stats;         // Real [G, S, D]: S is 5 with logvar, else 4 with mu, else 2
+  CIB_OPTIONS(mean)
 };
 
 struct ClubBackward {
-  Tensor grad, t, mu, logvar, mask, scale, stats;
-  Tensor grad_t, grad_mu, grad_logvar;
+  CIB_TENSORS(grad_value, t, mu, logvar, mask, scale, stats, grad_t, grad_mu, grad_logvar)
+  CIB_OPTIONS()
 };
 
 struct L1OutForward {
-  Tensor t, mu, logvar, mask;
+  CIB_TENSORS(t, mu, logvar, mask,  // the inputs
+              value, scale,         // Real; scale is [G]
+              stats,                // float64 [G, N]: each row's logsumexp over the other rows
+              weights)              // Real [G, N, N]: the softmax over the other rows. Absent if too large to keep.
   bool mean;
-  Tensor value, scale;  // Real; scale is [G]
-  Tensor stats;         // float64 [G, N]: each row's logsumexp over the other rows
-  Tensor weights;       // Real [G, N, N]: the softmax over the other rows. Absent if too large to keep.
+  CIB_OPTIONS(mean)
 };
 
 struct L1OutBackward {
-  Tensor grad, t, mu, logvar, mask, scale, stats, weights;
-  Tensor grad_t, grad_mu, grad_logvar;
+  CIB_TENSORS(grad_value, t, mu, logvar, mask, scale, stats, weights, grad_t, grad_mu, grad_logvar)
+  CIB_OPTIONS()
 };
 
 struct SklForward {
-  Tensor mu_p, logvar_p, mu_q, logvar_q, mask;
+  CIB_TENSORS(mu_p, logvar_p, mu_q, logvar_q, mask,  // the inputs
+              value, scale)                          // Real; scale is [G]
   bool mean;
-  Tensor value, scale;  // Real; scale is [G]
+  CIB_OPTIONS(mean)
 };
 
 struct SklBackward {
-  Tensor grad, mu_p, logvar_p, mu_q, logvar_q, mask, scale;
-  Tensor grad_mu_p, grad_logvar_p, grad_mu_q, grad_logvar_q;
+  CIB_TENSORS(grad_value, mu_p, logvar_p, mu_q, logvar_q, mask, scale, grad_mu_p, grad_logvar_p, grad_mu_q,
+              grad_logvar_q)
+  CIB_OPTIONS()
 };
 
 struct SklPairsForward {
-  Tensor mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q;
+  CIB_TENSORS(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q,  // the inputs
+              value, scale,                                    // Real; scale is [G, 2]: for the rows of p, then of q
+              stats)  // Real [G, S, D]: two PairSides and their shift with either logvar, else two Means
   bool mean;
-  Tensor value, scale;  // Real; scale is [G, 2]: for the rows of p, then of q
-  Tensor stats;         // Real [G, S, D]: S is 15 with either logvar, else 4
+  CIB_OPTIONS(mean)
 };
 
 struct SklPairsBackward {
-  Tensor grad, mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, scale, stats;
-  Tensor grad_mu_p, grad_logvar_p, grad_mu_q, grad_logvar_q;
+  CIB_TENSORS(grad_value, mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, scale, stats, grad_mu_p, grad_logvar_p,
+              grad_mu_q, grad_logvar_q)
+  CIB_OPTIONS()
 };
 
-// Everything that the default loss needs from the tokens, in one pass.
+// Everything that the default loss needs from the tokens of B samples, in one pass. See common/tokens.h.
 struct TokenTermsForward {
-  Tensor t_v, t_l, mask_v, mask_l;
-  Tensor upper_v, upper_l, skl;  // Real scalars; skl is 0 if the widths differ
-  Tensor mean_v, mean_l;         // Real [B, Dv], [B, Dl]; 0 for a side without real rows
-  Tensor paired;                 // bool [B]: both sides have a real row
-  Tensor scale;                  // Real [B, 2, 3]: per side, a row's weight in the mean, the upper bound and skl
-  Tensor stats_v, stats_l;       // Real [B, 2, Dv], [B, 2, Dl]
+  CIB_TENSORS(t_v, t_l, mask_v, mask_l,  // without t_l, both masks pick rows of t_v
+              cu_seqlens,                // [B + 1], if the samples lie end to end in one group
+              upper_v, upper_l, skl,     // Real scalars; skl is 0 if the widths differ
+              mean_v, mean_l,            // Real [B, Dv], [B, Dl]; 0 for a side without real rows
+              paired,                    // bool [B]: both sides have a real row
+              scale,                     // Real [B, 2, 3]: the RowWeights of each side
+              stats_v, stats_l)          // Real [B, 2, Dv], [B, 2, Dl]: each side's Mean
+  bool normalize;
+  CIB_OPTIONS(normalize)
 };
 
+// In this kernel and the bounds', `loss` is beta (upper_v + upper_l - the bound + skl). It and its terms may be absent.
 struct TokenTermsBackward {
-  Tensor grad_upper_v, grad_upper_l, grad_skl, grad_mean_v, grad_mean_l;  // Real; an absent one is 0
-  Tensor t_v, t_l, mask_v, mask_l, scale, stats_v, stats_l;
-  Tensor grad_t_v, grad_t_l;
+  CIB_TENSORS(grad_loss, grad_upper_v, grad_upper_l, grad_skl, grad_mean_v, grad_mean_l,  // Real; an absent one is 0
+              t_v, t_l, mask_v, mask_l, cu_seqlens, scale, stats_v, stats_l, grad_t_v, grad_t_l)
+  bool normalize;
+  double beta;
+  CIB_OPTIONS(normalize, beta)
 };
 
 struct ScoresForward {
-  Tensor a, b, weight, bias;  // [N, H], [M, H], [H], one element or absent
-  Tensor scores;              // Real [N, M]
+  CIB_TENSORS(a, b, weight, bias,  // [N, H], [M, H], [H], one element or absent
+              scores)              // Real [N, M]
+  CIB_OPTIONS()
 };
 
 struct ScoresBackward {
-  Tensor grad, a, b, weight, bias;  // grad is Real [N, M]
-  Tensor grad_a, grad_b, grad_weight, grad_bias;
+  CIB_TENSORS(grad_scores, a, b, weight, bias, grad_a, grad_b, grad_weight, grad_bias)
+  CIB_OPTIONS()
 };
 
 enum class Bound : int { Nwj, InfoNce, Mine, Jsd };
 
 struct BoundForward {
-  Tensor a, b, weight, bias, mask;
+  CIB_TENSORS(a, b, weight, bias, mask, upper_v, upper_l, skl,  // the inputs
+              value, loss,                                      // Real scalars
+              stats,                                            // Real [3, N + 1]
+              scores)  // Real [N, N], before the cap. Absent if too large to keep.
   Bound bound;
-  double cap;     // 0 for none
-  Tensor value;   // Real scalar
-  Tensor stats;   // Real [3, N + 1]
-  Tensor scores;  // Real [N, N], before the cap. Absent if too large to keep.
+  double cap, beta;  // a cap of 0 is none
+  CIB_OPTIONS(bound, cap, beta)
+
+  // The loss takes the steps, and so has the bits, of the same sum in torch.
+  template <class Real>
+  CIB_INLINE void write(Real result) const {
+    *elements<Real>(value) = result;
+    if (!loss.present()) return;
+    const Real sum = element<Real>(upper_v) + element<Real>(upper_l) - result + element<Real>(skl);
+    *elements<Real>(loss) = sum * static_cast<Real>(beta);
+  }
 };
 
 struct BoundBackward {
-  Tensor grad, a, b, weight, bias, mask;
+  CIB_TENSORS(grad_value, grad_loss,  // Real; an absent one is 0
+              a, b, weight, bias, mask, stats, scores, grad_a, grad_b, grad_weight, grad_bias)
   Bound bound;
-  double cap;
-  Tensor stats, scores;
-  Tensor grad_a, grad_b, grad_weight, grad_bias;
+  double cap, beta;
+  CIB_OPTIONS(bound, cap, beta)
 };
 
-// Each kernel's name, struct and number of fields.
-#define CIB_KERNELS(X)                            \
-  X(club_forward, ClubForward, 8)                 \
-  X(club_backward, ClubBackward, 10)              \
-  X(l1out_forward, L1OutForward, 9)               \
-  X(l1out_backward, L1OutBackward, 11)            \
-  X(skl_forward, SklForward, 8)                   \
-  X(skl_backward, SklBackward, 11)                \
-  X(skl_pairs_forward, SklPairsForward, 10)       \
-  X(skl_pairs_backward, SklPairsBackward, 13)     \
-  X(token_terms_forward, TokenTermsForward, 13)   \
-  X(token_terms_backward, TokenTermsBackward, 14) \
-  X(scores_forward, ScoresForward, 5)             \
-  X(scores_backward, ScoresBackward, 9)           \
-  X(bound_forward, BoundForward, 10)              \
-  X(bound_backward, BoundBackward, 14)
+// The gradient that reaches a term: its own, and that of a loss in which it has this weight.
+template <class Real>
+CIB_INLINE Real upstream(const Tensor& grad_term, const Tensor& grad_loss, Real weight) {
+  return element<Real>(grad_term) + element<Real>(grad_loss) * weight;
+}
+
+// Each kernel's name and struct.
+#define CIB_KERNELS(X)                        \
+  X(club_forward, ClubForward)                \
+  X(club_backward, ClubBackward)              \
+  X(l1out_forward, L1OutForward)              \
+  X(l1out_backward, L1OutBackward)            \
+  X(skl_forward, SklForward)                  \
+  X(skl_backward, SklBackward)                \
+  X(skl_pairs_forward, SklPairsForward)       \
+  X(skl_pairs_backward, SklPairsBackward)     \
+  X(token_terms_forward, TokenTermsForward)   \
+  X(token_terms_backward, TokenTermsBackward) \
+  X(scores_forward, ScoresForward)            \
+  X(scores_backward, ScoresBackward)          \
+  X(bound_forward, BoundForward)              \
+  X(bound_backward, BoundBackward)
 
 // Each back end defines all of these in its own namespace. A failure is thrown as std::runtime_error.
-#define CIB_DECLARE_KERNEL(name, Args, fields) void name(const Args&, const Context&);
+#define CIB_DECLARE_KERNEL(name, Args) void name(const Args&, const Context&);
 
 namespace baseline {
 CIB_KERNELS(CIB_DECLARE_KERNEL)

@@ -61,8 +61,8 @@ void backward_rows(const ClubBackward& args, int64_t group, Rows rows) {
   const Matrix<T> t(args.t, group), mu(has_mu ? args.mu : args.t, group), logvar(args.logvar, group);
   const Matrix<T> grad_t(args.grad_t, group), grad_mu(args.grad_mu, group), grad_logvar(args.grad_logvar, group);
   const Stats<T> stats(args.stats, group);
-  const T scale = element<T>(args.grad, group) * element<T>(args.scale, group);
-  const int64_t features = args.t.size[2];
+  const T scale = element<T>(args.grad_value, group) * element<T>(args.scale, group);
+  const int64_t features = args.t.width;
   if (args.logvar.present()) {
     for_vectors<T>(0, features, [&](int64_t d, auto lanes) CIB_LAMBDA {
       const auto club = stats.template load<Club<V>>(0, d, lanes);
@@ -91,7 +91,7 @@ void backward_rows(const ClubBackward& args, int64_t group, Rows rows) {
 void club_forward(const ClubForward& args, const Context& context) {
   with_real_type(args.t, [&](auto zero) {
     using T = decltype(zero);
-    const int64_t groups = args.t.size[0], features = args.t.size[2];
+    const int64_t groups = args.t.groups, features = args.t.width;
     const RealRows real(args.t, args.mask);
     Totals totals = Totals::by_feature(groups, features);
     const auto run = args.logvar.present() ? weighted_strip<T>

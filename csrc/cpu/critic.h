@@ -24,7 +24,7 @@ struct Packed {
   Scratch<Vec<T>> memory;
 
   Packed(int64_t real_rows, int64_t hidden)
-      : rows(round_up(real_rows, kBlock)), vectors(divide_up(hidden, kLanes<T>)), memory((rows + 1) * vectors) {}
+      : rows(round_up(real_rows, kBlock)), vectors(ceil_div(hidden, kLanes<T>)), memory((rows + 1) * vectors) {}
 
   // The odd pitch keeps one row's vectors out of a single cache set.
   Vec<T>* operator[](int64_t vector) const { return memory.get() + vector * (rows + 1); }
@@ -46,7 +46,7 @@ struct Critic {
   Critic(const Args& args, const Context& context, Rows real_a, Rows real_b)
       : rows_a(real_a),
         rows_b(real_b),
-        hidden(args.a.size[2]),
+        hidden(args.a.width),
         a(rows_a.count, hidden),
         minus_b(rows_b.count, hidden),
         weights(a.vectors),
@@ -213,7 +213,7 @@ class Gradients {
       std::fill_n(v_[v], v_.rows, V{});
     });
     const auto edge = [&](int64_t rows, int64_t slice) {
-      return std::min(rows, divide_up(rows, kBlock) * slice / slices_ * kBlock);
+      return std::min(rows, ceil_div(rows, kBlock) * slice / slices_ * kBlock);
     };
     for (int64_t round = 0; round < slices_; ++round) {
       parallel_for(context, slices_, critic.work() / slices_, [&](int64_t slice, int) {
@@ -313,7 +313,7 @@ class Gradients {
   void store_rows(const Tensor& gradient, Rows rows, const Packed<T>& sums, const Context& context, T scale) const {
     if (!gradient.present()) return;
     const Matrix<T> to(gradient);
-    clear_other_rows(to, rows, gradient.size[1]);
+    clear_other_rows(to, rows, gradient.rows);
     parallel_for(context, sums.rows / kBlock, double(rows.count) * critic_.hidden, [&](int64_t block, int) {
       for (int64_t i = block * kBlock; i < std::min(rows.count, (block + 1) * kBlock); ++i) {
         for_vectors<T>(0, critic_.hidden, [&](int64_t h, auto lanes) CIB_LAMBDA {

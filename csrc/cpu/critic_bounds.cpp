@@ -13,7 +13,7 @@ template <class T>
 struct Slopes {
   T *top, *off, *diagonal;
   explicit Slopes(const Tensor& stats)
-      : top(elements<T>(stats)), off(top + stats.size[2]), diagonal(off + stats.size[2]) {}
+      : top(elements<T>(stats)), off(top + stats.width), diagonal(off + stats.width) {}
 };
 
 // `sum` is over the row's mismatched pairs: of exp(S - top), or of softplus(S) for JSD.
@@ -85,7 +85,7 @@ template <class T>
 void forward(const BoundForward& args, const Context& context) {
   const RealRows real(args.a, args.mask);
   const Rows rows = real.compared(0);
-  const int64_t n = rows.count, all = args.a.size[1], padded = round_up(n, kBlock);
+  const int64_t n = rows.count, all = args.a.rows, padded = round_up(n, kBlock);
   const Critic<T> critic(args, context, rows, rows);
   const Scorer<T> scorer(critic, context);
   const Scratch<T> blocks(kBlock * padded, context.threads);
@@ -101,8 +101,8 @@ void forward(const BoundForward& args, const Context& context) {
     }
   });
   if (kept) std::fill(kept + n * all, kept + all * all, T(0));
-  std::fill_n(elements<T>(args.stats), 3 * args.stats.size[2], T(0));
-  *elements<T>(args.value) = T(combine(summaries, args.bound, Slopes<T>(args.stats)));
+  std::fill_n(elements<T>(args.stats), 3 * args.stats.width, T(0));
+  args.write(T(combine(summaries, args.bound, Slopes<T>(args.stats))));
 }
 
 template <class T>
@@ -120,7 +120,7 @@ void backward(const BoundBackward& args, const Context& context) {
     if (scorer) scorer->tile(first, count, j, round_up(columns, kBlock), tile, kTile);
     for (int64_t i = first; i < first + count; ++i) {
       T* to = tile + (i - first) * kTile;
-      const T* raw = scorer ? to : elements<T>(args.scores) + i * args.scores.stride[1] + j;
+      const T* raw = scorer ? to : elements<T>(args.scores) + i * args.scores.row_stride + j;
       for_vectors<T>(0, columns, [&](int64_t c, auto lanes) CIB_LAMBDA {
         V score = read<V>(raw + c, lanes, sizeof(T)), chain = splat(T(1));
         if (cap) {
@@ -136,7 +136,8 @@ void backward(const BoundBackward& args, const Context& context) {
     }
     std::fill(tile + count * kTile, tile + round_up(count, kTileRows) * kTile, T(0));
   };
-  Gradients<T>(critic, context, fill).store(args, context, rows.count ? element<T>(args.grad) : T(0));
+  const T grad = rows.count ? upstream(args.grad_value, args.grad_loss, T(-args.beta)) : 0;
+  Gradients<T>(critic, context, fill).store(args, context, grad);
 }
 
 }  // namespace

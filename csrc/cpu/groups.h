@@ -15,7 +15,7 @@ constexpr int64_t kRowsPerSum = 64;       // longer sums continue in a compensat
 constexpr int64_t kStripFeatures = 1024;  // the most that one task covers
 constexpr int64_t kCellFeatures = 64;     // values are summed in cells of this many features, whatever the strips are
 
-inline double element_count(const Tensor& x) { return double(x.size[0]) * x.size[1] * x.size[2]; }
+inline double element_count(const Tensor& x) { return double(x.groups) * x.rows * x.width; }
 
 template <class Item, class T>
 using PerVector = Item[kStripFeatures / kLanes<T>];
@@ -36,7 +36,7 @@ struct Strip {
   template <int N, class Terms>
   CIB_INLINE void means(Rows rows, Array<Vec<T>, N>* __restrict means, Terms terms) const {
     using Sums = Array<Vec<T>, N>;
-    const int64_t vectors = divide_up(end - begin, kLanes<T>);
+    const int64_t vectors = ceil_div(end - begin, kLanes<T>);
     PerVector<Sums, T> later, lost;
     std::fill_n(means, vectors, Sums{});
     if (rows.count > kRowsPerSum) std::fill_n(lost, vectors, Sums{});
@@ -102,8 +102,8 @@ template <class T, class Body>
 void for_strips(const Context& context, int64_t groups, int64_t features, double work, Body body) {
   if (groups == 0) return;
   const int64_t wanted = groups >= 4 * context.threads || context.threads == 1 ? 1 : context.threads;
-  const int64_t cuts = std::max(wanted, divide_up(features, kStripFeatures));
-  const int64_t width = round_up(divide_up(features, cuts), kCellFeatures), strips = divide_up(features, width);
+  const int64_t cuts = std::max(wanted, ceil_div(features, kStripFeatures));
+  const int64_t width = round_up(ceil_div(features, cuts), kCellFeatures), strips = ceil_div(features, width);
   parallel_for(context, groups * strips, work, [&](int64_t task, int) {
     const int64_t begin = task % strips * width;
     body(Strip<T>{task / strips, begin, std::min(features, begin + width)});
@@ -114,7 +114,7 @@ void for_strips(const Context& context, int64_t groups, int64_t features, double
 class Totals {
  public:
   Totals(int64_t groups, int64_t cells) : cells_(cells), sums_(groups * cells) {}
-  static Totals by_feature(int64_t groups, int64_t features) { return {groups, divide_up(features, kCellFeatures)}; }
+  static Totals by_feature(int64_t groups, int64_t features) { return {groups, ceil_div(features, kCellFeatures)}; }
 
   double& cell(int64_t group, int64_t index) { return sums_[group * cells_ + index]; }
 
@@ -152,7 +152,7 @@ class Totals {
   // The same for a kernel with one mask, whose groups count from `least` real rows on. Writes `scale` too.
   template <class T, class Args>
   void finish(const Args& args, const RealRows& real, int64_t least) {
-    const int64_t groups = args.scale.size[2];
+    const int64_t groups = args.scale.width;
     const double weight = finish<T>(args.value, groups, args.mean, [&](int64_t g) { return real[g].count >= least; });
     for (int64_t g = 0; g < groups; ++g)
       elements<T>(args.scale)[g] = real[g].count >= least ? weight / real[g].count : 0;
@@ -175,7 +175,7 @@ template <class T>
 class Stats {
  public:
   Stats(const Tensor& stats, int64_t group)
-      : data_(elements<T>(stats) + group * stats.stride[0]), features_(stats.size[2]) {}
+      : data_(elements<T>(stats) + group * stats.group_stride), features_(stats.width) {}
 
   template <class Kept, class Lanes>
   CIB_INLINE Kept load(int first, int64_t d, Lanes lanes) const {
@@ -198,9 +198,9 @@ inline bool every_group(int64_t) { return true; }
 template <class T, class Counts, class Body>
 void for_real_rows(const Context& context, const Tensor& x, const Tensor& mask,
                    std::initializer_list<const Tensor*> gradients, Counts counts, Body body) {
-  const int64_t rows = x.size[1], blocks = divide_up(rows, kRowsPerSum);
+  const int64_t rows = x.rows, blocks = ceil_div(rows, kRowsPerSum);
   if (std::none_of(gradients.begin(), gradients.end(), [](const Tensor* g) { return g->present(); })) return;
-  parallel_for(context, x.size[0] * blocks, element_count(x), [&](int64_t task, int) {
+  parallel_for(context, x.groups * blocks, element_count(x), [&](int64_t task, int) {
     const int64_t group = task / blocks, begin = task % blocks * kRowsPerSum;
     int64_t index[kRowsPerSum];
     Rows real{index, 0};

@@ -26,8 +26,8 @@ class Coefficients {
       : t_(args.t),
         mu_(mu_of(args)),
         logvar_(args.logvar),
-        vectors_(divide_up(t_.size[2], kLanes<T>)),
-        pitch_(round_up(t_.size[1], kLanes<float>)),
+        vectors_(ceil_div(t_.width, kLanes<T>)),
+        pitch_(round_up(t_.rows, kLanes<float>)),
         packed_((kBlockRows + 2 * kTileJ) * vectors_, context.threads),
         log_q_(kBlockRows * pitch_, context.threads) {}
 
@@ -69,7 +69,7 @@ class Coefficients {
     for (int64_t i = 0; i < round_up(own.count, kTileI); ++i) {
       const int64_t row = own[std::min(i, own.count - 1)];
       V* to = packed_t + i / kTileI * kTileI * vectors_ + i % kTileI;
-      for_vectors<T>(0, t_.size[2],
+      for_vectors<T>(0, t_.width,
                      [&](int64_t d, auto lanes) CIB_LAMBDA { *to = t.load(row, d, lanes), to += kTileI; });
     }
     for (int64_t j = 0; j < all.count; j += kTileJ) {
@@ -78,7 +78,7 @@ class Coefficients {
         const int64_t row = all[std::min(j + c, all.count - 1)];
         V* to = packed_j + c;
         Doubles log_det{};
-        for_vectors<T>(0, t_.size[2], [&](int64_t d, auto lanes) CIB_LAMBDA {
+        for_vectors<T>(0, t_.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
           *to = mu.load(row, d, lanes);
           if constexpr (!Unit) {
             const V x = logvar.load(row, d, lanes);
@@ -164,7 +164,7 @@ class StripGradients {
   void store() const {
     const int64_t group = strip_.group;
     const Matrix<T> grad_t(args_.grad_t, group), grad_mu(args_.grad_mu, group), grad_logvar(args_.grad_logvar, group);
-    const T scale = element<T>(args_.grad, group) * element<T>(args_.scale, group);
+    const T scale = element<T>(args_.grad_value, group) * element<T>(args_.scale, group);
     const bool has_mu = args_.mu.present();
     for (int64_t i = 0; i < rows_.count; ++i) {
       const int64_t row = rows_[i];
@@ -184,7 +184,7 @@ class StripGradients {
     T column_sums[Columns] = {};
     for (int64_t i = 0; i < rows; ++i)
       for (int s = 0; s < Columns; ++s) column_sums[s] += c[i * pitch + s];
-    for (int64_t k = 0; k < divide_up(strip_.end - strip_.begin, kLanes<T>); ++k) {
+    for (int64_t k = 0; k < ceil_div(strip_.end - strip_.begin, kLanes<T>); ++k) {
       Slot *const from = slots_ + k * rows_.count + first, *const to = slots_ + k * rows_.count + j;
       V mu[Columns], w[Columns], sum_mu[Columns] = {}, sum_square[Columns] = {};
 #pragma GCC unroll 4
@@ -214,7 +214,7 @@ class StripGradients {
 
 template <class T>
 void forward(const L1OutForward& args, const Context& context) {
-  const int64_t groups = args.t.size[0], all = args.t.size[1], blocks = divide_up(all, kBlockRows);
+  const int64_t groups = args.t.groups, all = args.t.rows, blocks = ceil_div(all, kBlockRows);
   const RealRows real(args.t, args.mask);
   const Coefficients<T> coefficients(args, context);
   Totals totals(groups, blocks);
@@ -238,8 +238,8 @@ void forward(const L1OutForward& args, const Context& context) {
 template <class T>
 void backward(const L1OutBackward& args, const Context& context) {
   using Slot = typename StripGradients<T>::Slot;
-  const int64_t groups = args.t.size[0], all = args.t.size[1], features = args.t.size[2];
-  const int64_t vectors = all <= kBlockRows ? 16 : 2, width = vectors * kLanes<T>, strips = divide_up(features, width);
+  const int64_t groups = args.t.groups, all = args.t.rows, features = args.t.width;
+  const int64_t vectors = all <= kBlockRows ? 16 : 2, width = vectors * kLanes<T>, strips = ceil_div(features, width);
   const double work = double(all) * all * features;
   const RealRows real(args.t, args.mask);
   const auto strip = [&](int64_t group, int64_t index, Slot* memory) {
@@ -271,7 +271,7 @@ void backward(const L1OutBackward& args, const Context& context) {
     const Rows rows = real.compared(group);
     for (int64_t first = 0; first < rows.count; first += panel_rows) {
       const int64_t count = std::min(panel_rows, rows.count - first);
-      parallel_for(context, divide_up(count, kBlockRows), work, [&](int64_t block, int thread) {
+      parallel_for(context, ceil_div(count, kBlockRows), work, [&](int64_t block, int thread) {
         const int64_t i = block * kBlockRows;
         coefficients.block(group, rows, first + i, thread, panel.get() + i * all, all, [](int64_t, double, double) {});
       });

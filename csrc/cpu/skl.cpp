@@ -30,7 +30,7 @@ class Inputs {
 template <class T, bool Unit>
 double sum_rows(const SklForward& args, int64_t group, Rows rows) {
   const Inputs<T, Unit> inputs(args, group);
-  const int64_t features = args.mu_p.size[2];
+  const int64_t features = args.mu_p.width;
   Doubles total{};
   for (const int64_t i : rows) {
     for (int64_t begin = 0; begin < features; begin += kStripFeatures) {
@@ -48,9 +48,9 @@ void backward_rows(const SklBackward& args, int64_t group, Rows rows) {
   const Inputs<T, Unit> inputs(args, group);
   const Matrix<T> grad_mu_p(args.grad_mu_p, group), grad_logvar_p(args.grad_logvar_p, group);
   const Matrix<T> grad_mu_q(args.grad_mu_q, group), grad_logvar_q(args.grad_logvar_q, group);
-  const T scale = element<T>(args.grad, group) * element<T>(args.scale, group);
+  const T scale = element<T>(args.grad_value, group) * element<T>(args.scale, group);
   for (const int64_t i : rows) {
-    for_vectors<T>(0, args.mu_p.size[2], [&](int64_t d, auto lanes) CIB_LAMBDA {
+    for_vectors<T>(0, args.mu_p.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
       const auto g = inputs.at(i, d, lanes).gradients();
       grad_mu_p.store(i, d, lanes, scale * g[0]);
       grad_mu_q.store(i, d, lanes, -scale * g[0]);
@@ -67,7 +67,7 @@ void backward_rows(const SklBackward& args, int64_t group, Rows rows) {
 void skl_forward(const SklForward& args, const Context& context) {
   with_real_type(args.mu_p, [&](auto zero) {
     using T = decltype(zero);
-    const int64_t groups = args.mu_p.size[0], blocks = divide_up(args.mu_p.size[1], kRowsPerSum);
+    const int64_t groups = args.mu_p.groups, blocks = ceil_div(args.mu_p.rows, kRowsPerSum);
     const RealRows real(args.mu_p, args.mask);
     Totals totals(groups, blocks);
     const auto run = args.logvar_p.present() || args.logvar_q.present() ? sum_rows<T, false> : sum_rows<T, true>;

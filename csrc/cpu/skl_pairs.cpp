@@ -63,14 +63,14 @@ void backward_side(const SklPairsBackward& args, const Context& context, int sid
   const auto body = [&](int64_t group, Rows rows) {
     const Matrix<T> mu(mus, group), logvar(logvars, group), grad_mu(grad_mus, group), grad_logvar(grad_logvars, group);
     const Stats<T> stats(args.stats, group);
-    const T scale = element<T>(args.grad, group) * scales[2 * group + side];
+    const T scale = element<T>(args.grad_value, group) * scales[2 * group + side];
     if (!args.logvar_p.present() && !args.logvar_q.present()) {
-      return for_vectors<T>(0, mus.size[2], [&](int64_t d, auto lanes) CIB_LAMBDA {
+      return for_vectors<T>(0, mus.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
         const auto other = stats.template load<Mean<V>>((1 - side) * kMeanRows, d, lanes);
         for (const int64_t i : rows) grad_mu.store(i, d, lanes, scale * other.centre(mu.load(i, d, lanes)));
       });
     }
-    for_vectors<T>(0, mus.size[2], [&](int64_t d, auto lanes) CIB_LAMBDA {
+    for_vectors<T>(0, mus.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
       const auto own = stats.template load<PairSide<V>>(side * kSideRows, d, lanes);
       const auto other = stats.template load<PairSide<V>>((1 - side) * kSideRows, d, lanes);
       const V z = stats.template load<V>(kShiftRow, d, lanes), w_z = exponential(-z);
@@ -90,7 +90,7 @@ void backward_side(const SklPairsBackward& args, const Context& context, int sid
 void skl_pairs_forward(const SklPairsForward& args, const Context& context) {
   with_real_type(args.mu_p, [&](auto zero) {
     using T = decltype(zero);
-    const int64_t groups = args.mu_p.size[0], features = args.mu_p.size[2];
+    const int64_t groups = args.mu_p.groups, features = args.mu_p.width;
     const RealRows p(args.mu_p, args.mask_p), q(args.mu_q, args.mask_q);
     Totals totals = Totals::by_feature(groups, features);
     const auto run = args.logvar_p.present() || args.logvar_q.present() ? weighted_strip<T> : unit_strip<T>;

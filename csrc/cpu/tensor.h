@@ -11,6 +11,12 @@ namespace {
 
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
+// x >> Bits, rounded to nearest, ties to even.
+template <int Bits>
+CIB_INLINE Words drop_bits(Words x) {
+  return (x + ((1u << (Bits - 1)) - 1) + (x >> Bits & 1)) >> Bits;
+}
+
 // The zero-masking forms are the plain instructions; the plain intrinsics trip GCC 12's uninitialised-value warning.
 #if defined(__AVX512F__)
 CIB_INLINE Words extend(Halves x) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x))); }
@@ -28,28 +34,35 @@ CIB_INLINE Halves to_f16(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND
 CIB_INLINE Words extend(Halves x) { return __builtin_convertvector(x, Words); }
 CIB_INLINE Halves truncate(Words x) { return __builtin_convertvector(x, Halves); }
 
+// Bit patterns of float16 numbers, then of float32 numbers.
+constexpr uint32_t kF16Sign = 0x8000, kF16LeastNormal = 0x400, kF16Infinity = 0x7c00, kF16Nan = 0x7e00;
+constexpr uint32_t kSign = 0x80000000, kOneHalf = 0x3f000000, kInfinite = 0x7f800000;
+constexpr uint32_t kDroppedBits = 23 - 10, kRebias = (127 - 15) << 23;
+constexpr uint32_t kLeastNormalInF16 = (kF16LeastNormal << kDroppedBits) + kRebias;
+constexpr uint32_t kInfiniteInF16 = (kF16Infinity << kDroppedBits) + kRebias;
+
+// Floats near 0.5 are 2^-24 apart, as subnormal float16 numbers are.
 CIB_INLINE Floats from_f16(Halves x) {
-  const Words word = extend(x), size = word & 0x7fff;
-  const Words normal = (size << 13) + (112u << 23), special = (size << 13) | 0x7f800000;
-  const Words subnormal = Words(Floats(size | 0x3f000000) - 0.5f);  // floats near 0.5 are 2^-24 apart
-  return Floats((size < 0x400 ? subnormal : size < 0x7c00 ? normal : special) | (word & 0x8000) << 16);
+  const Words word = extend(x), size = word & ~kF16Sign;
+  const Words normal = (size << kDroppedBits) + kRebias, special = (size << kDroppedBits) | kInfinite;
+  const Words subnormal = Words(Floats(size | kOneHalf) - 0.5f);
+  const Words wide = size < kF16LeastNormal ? subnormal : size < kF16Infinity ? normal : special;
+  return Floats(wide | (word & kF16Sign) << 16);
 }
 
 CIB_INLINE Halves to_f16(Floats x) {
-  const Words size = Words(x) & 0x7fffffff;
-  const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  const Words subnormal = Words(Floats(size) + 0.5f) - 0x3f000000;
-  const Words special = size > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
-  return truncate((size < 0x38800000 ? subnormal : size < 0x47800000 ? normal : special) | (Words(x) >> 16 & 0x8000));
+  const Words size = Words(x) & ~kSign;
+  const Words normal = drop_bits<kDroppedBits>(size - kRebias), subnormal = Words(Floats(size) + 0.5f) - kOneHalf;
+  const Words special = size > kInfinite ? Words{} + kF16Nan : Words{} + kF16Infinity;
+  const Words narrow = size < kLeastNormalInF16 ? subnormal : size < kInfiniteInF16 ? normal : special;
+  return truncate(narrow | (Words(x) >> 16 & kF16Sign));
 }
 #endif
 
-CIB_INLINE Floats from_bf16(Halves x) { return Floats(extend(x) << 16); }
+constexpr uint32_t kBf16Nan = 0x7fc0;
 
-CIB_INLINE Halves to_bf16(Floats x) {
-  const Words word = Words(x), rounded = (word + 0x7fff + (word >> 16 & 1)) >> 16;  // to nearest, ties to even
-  return truncate(x == x ? rounded : Words{} + 0x7fc0);
-}
+CIB_INLINE Floats from_bf16(Halves x) { return Floats(extend(x) << 16); }
+CIB_INLINE Halves to_bf16(Floats x) { return truncate(x == x ? drop_bits<16>(Words(x)) : Words{} + kBf16Nan); }
 
 // The lanes of a vector that lie inside a row: `Whole`, or a count for the last few features.
 struct Whole {};
@@ -92,6 +105,16 @@ CIB_INLINE void write(void* to, V v, int lanes, int lane_bytes) {
 #endif
 }
 
+// `v` with zeros in the lanes outside the row.
+template <class V>
+CIB_INLINE V inside(V v, Whole) {
+  return v;
+}
+template <class V>
+CIB_INLINE V inside(V v, int lanes) {
+  return read<V>(&v, lanes, sizeof(Scalar<V>));
+}
+
 // Calls body(feature, lanes) for each vector of the features from `begin` to `end`.
 template <class T, class Body>
 CIB_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
@@ -100,8 +123,7 @@ CIB_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
   if (d < end) body(d, static_cast<int>(end - d));
 }
 
-CIB_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-CIB_INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+CIB_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 constexpr int64_t kRowsAtOnce = 4;  // that the Gaussian kernels walk side by side
 
@@ -113,9 +135,9 @@ class Matrix {
   explicit Matrix(const Tensor& x, int64_t group = 0)
       : dtype_(x.dtype),
         item_(x.dtype == DType::F16 || x.dtype == DType::BF16 ? 2 : sizeof(T)),
-        data_(static_cast<char*>(x.data) + group * x.stride[0] * item_),
-        pitch_(x.stride[1] * item_),
-        width_(x.size[2]) {}
+        data_(static_cast<char*>(x.data) + group * x.group_stride * item_),
+        pitch_(x.row_stride * item_),
+        width_(x.width) {}
 
   template <class Lanes>
   CIB_INLINE Vec<T> load(int64_t row, int64_t d, Lanes lanes) const {
@@ -157,17 +179,6 @@ class Matrix {
   int64_t pitch_, width_;
 };
 
-// Element `at` of a scalar or one-axis tensor of dtype T; 0 if it is absent.
-template <class T>
-T element(const Tensor& x, int64_t at = 0) {
-  return x.present() ? static_cast<const T*>(x.data)[at * x.stride[2]] : 0;
-}
-
-template <class T>
-T* elements(const Tensor& x) {
-  return static_cast<T*>(x.data);
-}
-
 // The row numbers of a group's real rows, ascending.
 struct Rows {
   const int64_t* index;
@@ -181,8 +192,8 @@ struct Rows {
 
 class RealRows {
  public:
-  RealRows(const Tensor& x, const Tensor& mask) : rows_(x.size[1]), index_(x.size[0] * rows_), counts_(x.size[0]) {
-    for (int64_t g = 0; g < x.size[0]; ++g)
+  RealRows(const Tensor& x, const Tensor& mask) : rows_(x.rows), index_(x.groups * rows_), counts_(x.groups) {
+    for (int64_t g = 0; g < x.groups; ++g)
       for (int64_t i = 0; i < rows_; ++i)
         if (is_real(mask, g, i)) index_[g * rows_ + counts_[g]++] = i;
   }
@@ -200,7 +211,14 @@ class RealRows {
 // Zeroes those of the first `all` rows that are not in `rows`.
 template <class T>
 void clear_other_rows(const Matrix<T>& x, Rows rows, int64_t all) {
-  for (int64_t i = 0, next = 0; i < all; ++i) next < rows.count&& rows[next] == i ? void(++next) : x.clear(i);
+  const int64_t* next_real = rows.begin();
+  for (int64_t i = 0; i < all; ++i) {
+    if (next_real != rows.end() && *next_real == i) {
+      ++next_real;
+    } else {
+      x.clear(i);
+    }
+  }
 }
 
 // Calls body(T{}) with the type that sums over `x` run in.

@@ -1,80 +1,241 @@
-// The default loss's terms, from each sample's token mean m and total variance V: upper = V on each side, and
-// skl = (V_v + V_l + |m_v - m_l|^2) / 2. A token's gradient is a multiple of the centred token plus a vector that the
-// whole sample shares. Forward, a task takes a strip of features through both sides; backward, a block of rows.
+// The default loss's terms (common/tokens.h). In both directions a task takes a chunk of rows, a few whole rows at a
+// time, so that a row comes from memory once and is normalised in the cache.
+#include <stdexcept>
+
+#include "common/tokens.h"
 #include "cpu/groups.h"
 
 namespace cib::CIB_ISA {
 namespace {
 
-enum ScaleColumn { kInMean, kInUpper, kInSkl, kScaleColumns };
+constexpr int64_t kChunkRows = 64;
+
+// The rows of a chunk that have one role.
+class RowList {
+ public:
+  void add(int64_t row) { index_[count_++] = row; }
+  operator Rows() const { return {index_, count_}; }
+
+ private:
+  int64_t index_[kChunkRows], count_ = 0;
+};
+
+template <class Args>
+bool on_side(const Args& args, const Chunk& chunk, int side, int64_t row) {
+  return row < std::min(chunk.real_end, tokens_of(side, args).rows) &&
+         is_real(of_side(side, args.mask_v, args.mask_l), chunk.group, row);
+}
+
+template <class Args>
+double token_count(const Args& args) {
+  return element_count(args.t_v) + (args.t_l.present() ? element_count(args.t_l) : 0);
+}
+
+// `Count` rows that are walked side by side, and read normalised if `Normalize`.
+template <class T, bool Normalize, int Count>
+class Few {
+  using V = Vec<T>;
+
+ public:
+  static constexpr int kCount = Count;
+
+  CIB_INLINE Few(const Matrix<T>& x, int64_t width, const int64_t* rows) : x_(x), width_(width) {
+    std::copy_n(rows, Count, row_);
+    if (!Normalize || measure<false>()) return;
+    for (RowNorm<T>& norm : norm_) norm.recentre();
+    measure<true>();
+  }
+
+  template <class Lanes>
+  CIB_INLINE V load(int r, int64_t d, Lanes lanes) const {
+    const V value = x_.load(row_[r], d, lanes);
+    return Normalize ? inside(norm_[r](value), lanes) : value;
+  }
+
+  CIB_INLINE void store_gradients(const Matrix<T> to, T slope, const Line<V>* lines) const {
+    Array<V, Count> sums{}, products{};
+    T mean_grad[Count], mean_product[Count];
+    if constexpr (Normalize) {
+      each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
+        const V y = load(r, d, lanes), grad_y = lines[d / kLanes<T>](slope, y);
+        sums[r] += grad_y;
+        products[r] += grad_y * y;
+      });
+      for (int r = 0; r < Count; ++r) {
+        mean_grad[r] = T(sum_lanes(sums[r]) / width_);
+        mean_product[r] = T(sum_lanes(products[r]) / width_);
+      }
+    }
+    each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
+      const V y = load(r, d, lanes), grad_y = lines[d / kLanes<T>](slope, y);
+      to.store(row_[r], d, lanes, Normalize ? norm_[r].gradient(y, grad_y, mean_grad[r], mean_product[r]) : grad_y);
+    });
+  }
+
+ private:
+  template <class Body>
+  CIB_INLINE void each(Body body) const {
+    for_vectors<T>(0, width_, [&](int64_t d, auto lanes) CIB_LAMBDA {
+#pragma GCC unroll 8
+      for (int r = 0; r < Count; ++r) body(r, d, lanes);
+    });
+  }
+
+  template <bool Shifted>
+  CIB_INLINE bool measure() {
+    Array<V, Count> sums{}, squares{};
+    each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
+      const V value = x_.load(row_[r], d, lanes), c = Shifted ? inside(value - norm_[r].shift, lanes) : value;
+      sums[r] += c;
+      squares[r] += c * c;
+    });
+    bool settled = true;
+    for (int r = 0; r < Count; ++r) settled &= norm_[r].measure(T(sum_lanes(sums[r])), T(sum_lanes(squares[r])), width_);
+    return settled;
+  }
+
+  const Matrix<T> x_;
+  const int64_t width_;
+  int64_t row_[Count];
+  RowNorm<T> norm_[Count];
+};
+
+// Calls body(a Few) for all of `rows`, in order.
+template <class T, bool Normalize, class Body>
+CIB_INLINE void for_few(const Tensor& tokens, int64_t group, Rows rows, Body body) {
+  const Matrix<T> x(tokens, group);
+  int64_t i = 0;
+  for (; i + kRowsAtOnce <= rows.count; i += kRowsAtOnce)
+    body(Few<T, Normalize, kRowsAtOnce>(x, tokens.width, rows.index + i));
+  for (; i < rows.count; ++i) body(Few<T, Normalize, 1>(x, tokens.width, rows.index + i));
+}
+
+template <class T, bool Normalize>
+void sum_chunk(const Tensor& tokens, int64_t group, Rows rows, ChunkSums<Vec<T>>* __restrict sums) {
+  bool first = true;
+  for_few<T, Normalize>(tokens, group, rows, [&](const auto& few) CIB_LAMBDA {
+    for_vectors<T>(0, tokens.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
+      auto sum = first ? ChunkSums<Vec<T>>{few.load(0, d, lanes), {}, {}} : sums[d / kLanes<T>];
+#pragma GCC unroll 8
+      for (int r = 0; r < few.kCount; ++r) sum.add(few.load(r, d, lanes));
+      sums[d / kLanes<T>] = sum;
+    });
+    first = false;
+  });
+}
 
 template <class T>
 void forward(const TokenTermsForward& args, const Context& context) {
   using V = Vec<T>;
-  const int64_t batch = args.t_v.size[0], features = std::max(args.t_v.size[2], args.t_l.size[2]);
-  const bool comparable = args.t_v.size[2] == args.t_l.size[2];
-  const RealRows real[2] = {{args.t_v, args.mask_v}, {args.t_l, args.mask_l}};
-  Totals skl = Totals::by_feature(batch, features), upper[2] = {skl, skl};
+  const Chunks chunks(args, kChunkRows);
+  const int64_t samples = chunks.samples, features = std::max(args.t_v.width, tokens_of(kText, args).width);
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    if (chunks.well_formed(sample)) continue;
+    throw std::invalid_argument("cu_seqlens must start at 0, never fall, and end within the " +
+                                std::to_string(chunks.rows) + " positions of the tokens");
+  }
 
-  const auto run = [&](const Strip<T>& whole) {
-    const int64_t b = whole.group;
-    PerVector<Mean<V>, T> mean[2];
-    PerVector<V, T> variance[2];
-    for (int side = 0; side < 2; ++side) {
-      const Tensor& tokens = side ? args.t_l : args.t_v;
-      const Strip<T> strip{b, whole.begin, std::min(whole.end, tokens.size[2])};
+  const Scratch<ChunkSums<V>> sums(ceil_div(features, kLanes<T>), chunks.count() * kModalities);
+  std::vector<int64_t> chunk_rows(chunks.count() * kModalities), sample_rows(samples * kModalities);
+  parallel_for(context, chunks.count() * kModalities, token_count(args), [&](int64_t task, int) {
+    const Chunk chunk = chunks[task / kModalities];
+    const int side = task % kModalities;
+    RowList real;
+    for (int64_t i = chunk.begin; i < chunk.end; ++i)
+      if (on_side(args, chunk, side, i)) real.add(i);
+    chunk_rows[task] = Rows(real).count;
+    const auto run = args.normalize ? sum_chunk<T, true> : sum_chunk<T, false>;
+    run(tokens_of(side, args), chunk.group, real, sums.get(task));
+  });
+
+  Totals skl = Totals::by_feature(samples, features), upper[kModalities] = {skl, skl};
+  for_strips<T>(context, samples, features, 8.0 * chunks.count() * features, [&](const Strip<T>& whole) {
+    const int64_t sample = whole.group;
+    PerVector<TokenMoments<V, T>, T> moments[kModalities];
+    for (int side = 0; side < kModalities; ++side) {
+      const Strip<T> strip{sample, whole.begin, std::min(whole.end, tokens_of(side, args).width)};
       if (strip.end <= strip.begin) continue;
-      const Matrix<T> stats(side ? args.stats_l : args.stats_v, b), means(side ? args.mean_l : args.mean_v);
-      strip.moments(Matrix<T>(tokens, b), real[side][b], mean[side], variance[side]);
+      for (int64_t c = chunks.first_of(sample); c < chunks.first_of(sample + 1); ++c) {
+        const int64_t task = c * kModalities + side;
+        strip.each([&](int64_t k, int64_t d, auto)
+                       CIB_LAMBDA { moments[side][k].add(sums.get(task)[d / kLanes<T>], chunk_rows[task]); });
+      }
+      if (strip.begin == 0) sample_rows[sample * kModalities + side] = moments[side][0].count;
+      const Matrix<T> stats(of_side(side, args.stats_v, args.stats_l), sample);
+      const Matrix<T> means(of_side(side, args.mean_v, args.mean_l));
       upper[side].add(strip, [&](int64_t k, int64_t d, auto lanes) {
-        store_stats(stats, 0, d, lanes, mean[side][k]);
-        means.store(b, d, lanes, mean[side][k].shift + mean[side][k].remainder);
-        return variance[side][k];
+        const Mean<V> mean = moments[side][k].mean;
+        store_stats(stats, 0, d, lanes, mean);
+        means.store(sample, d, lanes, mean.shift + mean.remainder);
+        return moments[side][k].variance();
       });
     }
-    if (!comparable) return;
-    skl.add(whole, [&](int64_t k, int64_t, auto) {
-      const V gap = mean[0][k].minus(mean[1][k]);
-      return T(0.5) * (variance[0][k] + variance[1][k] + gap * gap);
-    });
-  };
-  for_strips<T>(context, batch, features, element_count(args.t_v) + element_count(args.t_l), run);
+    if (!equal_widths(args)) return;
+    skl.add(whole, [&](int64_t k, int64_t, auto) { return moments[kVisual][k].divergence(moments[kText][k]); });
+  });
 
-  const auto paired = [&](int64_t b) { return real[0][b].count > 0 && real[1][b].count > 0; };
-  const double in_skl = skl.finish<T>(args.skl, batch, true, paired);
-  for (int side = 0; side < 2; ++side) {
-    const auto counts = [&](int64_t b) { return real[side][b].count > 0; };
-    const double in_upper = upper[side].template finish<T>(side ? args.upper_l : args.upper_v, batch, true, counts);
-    for (int64_t b = 0; b < batch; ++b) {
-      T* scale = elements<T>(args.scale) + (2 * b + side) * kScaleColumns;
-      const double in_mean = counts(b) ? 1.0 / real[side][b].count : 0;
-      scale[kInMean] = T(in_mean);
-      scale[kInUpper] = T(in_mean * in_upper);
-      scale[kInSkl] = comparable && paired(b) ? T(in_mean * in_skl) : 0;
+  const auto rows_of = [&](int64_t sample, int side) { return sample_rows[sample * kModalities + side]; };
+  const auto paired = [&](int64_t sample) { return rows_of(sample, kVisual) > 0 && rows_of(sample, kText) > 0; };
+  const double in_skl = skl.finish<T>(args.skl, samples, true, paired);
+  for (int side = 0; side < kModalities; ++side) {
+    const auto counts = [&](int64_t sample) { return rows_of(sample, side) > 0; };
+    const Tensor& value = of_side(side, args.upper_v, args.upper_l);
+    const double in_upper = upper[side].template finish<T>(value, samples, true, counts);
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      RowWeights<T>::at(args.scale, sample, side) =
+          RowWeights<T>::of(rows_of(sample, side), in_upper, equal_widths(args) && paired(sample) ? in_skl : 0);
     }
   }
-  for (int64_t b = 0; b < batch; ++b) elements<bool>(args.paired)[b] = paired(b);
+  for (int64_t sample = 0; sample < samples; ++sample) elements<bool>(args.paired)[sample] = paired(sample);
+}
+
+// Writes the lines of a side's rows, or adds them to those that are there. Returns their slope.
+template <class T>
+T find_lines(const TokenTermsBackward& args, int64_t sample, int side, bool add, Line<Vec<T>>* lines) {
+  using V = Vec<T>;
+  const Pull<T> pull(args, sample, side);
+  const Stats<T> own(of_side(side, args.stats_v, args.stats_l), sample);
+  const Stats<T> other = pull.compares() ? Stats<T>(of_side(side, args.stats_l, args.stats_v), sample) : own;
+  const Matrix<T> grad_mean(of_side(side, args.grad_mean_v, args.grad_mean_l));
+  for_vectors<T>(0, tokens_of(side, args).width, [&](int64_t d, auto lanes) CIB_LAMBDA {
+    const Line<V> line = pull.line(own.template load<Mean<V>>(0, d, lanes), other.template load<Mean<V>>(0, d, lanes),
+                                   grad_mean.load(sample, d, lanes));
+    add ? lines[d / kLanes<T>].add(pull.slope, line) : void(lines[d / kLanes<T>] = line);
+  });
+  return pull.slope;
+}
+
+// Writes a chunk of the gradient of t_v, or of t_l if `tensor` is kText.
+template <class T, bool Normalize>
+void chunk_gradients(const TokenTermsBackward& args, const Chunk& chunk, int tensor, Line<Vec<T>>* lines) {
+  const Tensor& tokens = tokens_of(tensor, args);
+  const Matrix<T> gradient(of_side(tensor, args.grad_t_v, args.grad_t_l), chunk.group);
+  RowList with_role[kBoth + 1];
+  for (int64_t i = chunk.begin; i < std::min(chunk.end, tokens.rows); ++i) {
+    const bool visual = tensor == kVisual && on_side(args, chunk, kVisual, i);
+    const bool text = (tensor == kText || !args.t_l.present()) && on_side(args, chunk, kText, i);
+    visual || text ? with_role[visual && text ? kBoth : visual ? kVisual : kText].add(i) : gradient.clear(i);
+  }
+  for (int role = 0; role <= kBoth; ++role) {
+    if (Rows(with_role[role]).count == 0) continue;
+    T slope = find_lines<T>(args, chunk.sample, role == kText ? kText : kVisual, false, lines);
+    if (role == kBoth) slope += find_lines<T>(args, chunk.sample, kText, true, lines);
+    for_few<T, Normalize>(tokens, chunk.group, with_role[role],
+                          [&](const auto& few) CIB_LAMBDA { few.store_gradients(gradient, slope, lines); });
+  }
 }
 
 template <class T>
-void backward_side(const TokenTermsBackward& args, const Context& context, int side) {
-  using V = Vec<T>;
-  const Tensor &tokens = side ? args.t_l : args.t_v, &gradient = side ? args.grad_t_l : args.grad_t_v;
-  const auto body = [&](int64_t b, Rows rows) {
-    const T* scale = elements<T>(args.scale) + (2 * b + side) * kScaleColumns;
-    const bool in_skl = scale[kInSkl] != 0 && args.grad_skl.present();
-    const T on_gap = in_skl ? scale[kInSkl] * element<T>(args.grad_skl) : 0, on_mean = scale[kInMean];
-    const T on_token = on_gap + 2 * scale[kInUpper] * element<T>(side ? args.grad_upper_l : args.grad_upper_v);
-    const Matrix<T> t(tokens, b), grad_t(gradient, b), grad_mean(side ? args.grad_mean_l : args.grad_mean_v);
-    const Stats<T> own(side ? args.stats_l : args.stats_v, b), other(side ? args.stats_v : args.stats_l, b);
-    for_vectors<T>(0, tokens.size[2], [&](int64_t d, auto lanes) CIB_LAMBDA {
-      const auto mean = own.template load<Mean<V>>(0, d, lanes);
-      V shared = on_mean * grad_mean.load(b, d, lanes);
-      if (in_skl) shared += on_gap * mean.minus(other.template load<Mean<V>>(0, d, lanes));
-      for (const int64_t i : rows) grad_t.store(i, d, lanes, on_token * mean.centre(t.load(i, d, lanes)) + shared);
-    });
-  };
-  for_real_rows<T>(context, tokens, side ? args.mask_l : args.mask_v, {&gradient}, every_group, body);
+void backward(const TokenTermsBackward& args, const Context& context) {
+  const Chunks chunks(args, kChunkRows);
+  const int64_t features = std::max(args.t_v.width, tokens_of(kText, args).width);
+  const Scratch<Line<Vec<T>>> lines(ceil_div(features, kLanes<T>), context.threads);
+  const auto run = args.normalize ? chunk_gradients<T, true> : chunk_gradients<T, false>;
+  parallel_for(context, chunks.count() * kModalities, token_count(args), [&](int64_t task, int thread) {
+    const int tensor = task % kModalities;
+    if (!of_side(tensor, args.grad_t_v, args.grad_t_l).present()) return;
+    run(args, chunks[task / kModalities], tensor, lines.get(thread));
+  });
 }
 
 }  // namespace
@@ -84,9 +245,7 @@ void token_terms_forward(const TokenTermsForward& args, const Context& context) 
 }
 
 void token_terms_backward(const TokenTermsBackward& args, const Context& context) {
-  with_real_type(args.t_v, [&](auto zero) {
-    for (int side = 0; side < 2; ++side) backward_side<decltype(zero)>(args, context, side);
-  });
+  with_real_type(args.t_v, [&](auto zero) { backward<decltype(zero)>(args, context); });
 }
 
 }  // namespace cib::CIB_ISA

@@ -41,11 +41,6 @@ class BlockIndex {
   unsigned rest_ = blockIdx.x;
 };
 
-template <class T>
-CIB_INLINE T least(T x, T y) {
-  return x < y ? x : y;
-}
-
 // Over each run of `Lanes` neighbouring lanes. All of them get the same bits.
 template <int Lanes = kWarp, class T>
 CIB_DEVICE T warp_sum(T x) {

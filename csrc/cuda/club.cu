@@ -15,9 +15,9 @@ struct VarianceForward : ForwardForm<Real, 1, 1, 1, 2> {
     return Variance<Real>::terms(x[0] - shift[0]);
   }
 
-  CIB_DEVICE Array<Real, 1> finish(int64_t group, int64_t d, const Array<Moments<Real, 1, 2>, 1>& m) const {
+  CIB_DEVICE Real finish(int64_t group, int64_t d, const Array<Moments<Real, 1, 2>, 1>& m) const {
     Stats<Real>(stats, group, d).write(0, m[0].shift[0], m[0].mean[0]);
-    return {{Variance<Real>::value(m[0].mean)}};
+    return Variance<Real>::value(m[0].mean);
   }
 };
 
@@ -45,9 +45,9 @@ struct CovarianceForward : ForwardForm<Real, 1, 2, 2, 3> {
     return Covariance<Real>::terms(x[0] - shift[0], x[1] - shift[1]);
   }
 
-  CIB_DEVICE Array<Real, 1> finish(int64_t group, int64_t d, const Array<Moments<Real, 2, 3>, 1>& m) const {
+  CIB_DEVICE Real finish(int64_t group, int64_t d, const Array<Moments<Real, 2, 3>, 1>& m) const {
     Stats<Real>(stats, group, d).write(0, m[0].shift[0], m[0].mean[0], m[0].shift[1], m[0].mean[1]);
-    return {{Covariance<Real>::value(m[0].mean)}};
+    return Covariance<Real>::value(m[0].mean);
   }
 };
 
@@ -76,10 +76,10 @@ struct LogvarForward : ForwardForm<Real, 1, 3, 1, 5> {
     return Club<Real>::terms(x[0] - shift[0], x[1] - shift[0], exp(-x[2]));
   }
 
-  CIB_DEVICE Array<Real, 1> finish(int64_t group, int64_t d, const Array<Moments<Real, 1, 5>, 1>& m) const {
+  CIB_DEVICE Real finish(int64_t group, int64_t d, const Array<Moments<Real, 1, 5>, 1>& m) const {
     const auto club = Club<Real>::from(m[0].shift[0], m[0].mean);
     Stats<Real>(stats, group, d).write(0, club.t.shift, club.t.remainder, club.variance, club.mean_w, club.mean_we);
-    return {{club.value(m[0].mean)}};
+    return club.value(m[0].mean);
   }
 };
 
@@ -127,7 +127,7 @@ void run_club(const Launcher& launcher, const ClubBackward& a, Form form) {
   const Tensor gradients[] = {a.grad_t, a.grad_mu, a.grad_logvar};
   form.side[0] = club_side<Form::kInputs>(a);
   std::copy_n(gradients, Form::kInputs, form.gradient[0]);
-  form.grad = a.grad;
+  form.grad = a.grad_value;
   form.scale = a.scale;
   form.stats = a.stats;
   write_row_gradients(launcher, form);

@@ -36,7 +36,8 @@ enum { kOffset, kOff, kDiagonal };
 template <class Real>
 struct BoundSlope {
   const Real* stats;  // null if the matrix holds slopes already, not scores
-  const Real* grad;
+  Tensor grad_value, grad_loss;
+  Real in_loss;  // the bound's weight there
   int64_t pitch;
   Cap<Real> cap;
   bool jsd;
@@ -47,7 +48,7 @@ struct BoundSlope {
     if (!stats) return entry;
     const Real s = cap(entry), factor = i == j ? stats[kDiagonal * pitch + i] : -stats[kOff * pitch + i];
     const Real e = exp(jsd ? (i == j ? s : -s) : s - stats[kOffset * pitch + i]);
-    return *grad * factor * (jsd ? 1 / (1 + e) : i == j ? 1 : e) * cap.derivative(entry);
+    return upstream(grad_value, grad_loss, in_loss) * factor * (jsd ? 1 / (1 + e) : i == j ? 1 : e) * cap.derivative(entry);
   }
 };
 

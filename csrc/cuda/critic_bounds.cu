@@ -21,7 +21,7 @@ CIB_DEVICE Real softplus(Real x) {
 // and the score of its true pair.
 template <class Real>
 CIB_DEVICE void reduce_row(const BoundForward& a, const Cap<Real>& cap, const Real* scores, int64_t i) {
-  const int64_t n = a.a.size[1];
+  const int64_t n = a.a.rows;
   if (!is_real(a.mask, 0, i)) return;
   Real offset = 1;
   if (a.bound == Bound::InfoNce || a.bound == Bound::Mine) {
@@ -48,7 +48,7 @@ template <class Real>
 __global__ void __launch_bounds__(kReduceWarps* kWarp)
     reduce_rows(const __grid_constant__ BoundForward a, Cap<Real> cap, Real* panel, Span rows) {
   const int64_t row = int64_t{blockIdx.x} * kReduceWarps + warp_index();
-  if (row < rows.count) reduce_row(a, cap, panel + row * a.a.size[1], rows.first + row);
+  if (row < rows.count) reduce_row(a, cap, panel + row * a.a.rows, rows.first + row);
 }
 
 // `scores` is null if the rows have been reduced.
@@ -56,7 +56,7 @@ template <class Real>
 __global__ void __launch_bounds__(kTotalsThreads, 1)
     join_rows(const __grid_constant__ BoundForward a, Cap<Real> cap, Real* scores) {
   auto& block = shared_memory<BlockReduce>();
-  const int64_t rows = a.a.size[1];
+  const int64_t rows = a.a.rows;
   Real* offsets = elements<Real>(a.stats) + kOffset * (rows + 1);
   Real* offs = elements<Real>(a.stats) + kOff * (rows + 1);
   Real* diagonals = elements<Real>(a.stats) + kDiagonal * (rows + 1);
@@ -114,14 +114,14 @@ __global__ void __launch_bounds__(kTotalsThreads, 1)
     diagonals[i] = static_cast<Real>(diagonal);
   }
   value = block.sum(value);
-  if (thread_index() == 0) *elements<Real>(a.value) = static_cast<Real>(value);
+  if (thread_index() == 0) a.write(static_cast<Real>(value));
 }
 
 template <class Real>
 void run_bound(const Launcher& launcher, const BoundForward& a) {
   const Critic critic{a.a, a.b, a.weight, a.bias, a.mask};
   const Cap<Real> cap(a.cap);
-  const int64_t n = a.a.size[1], each = a.scores.present() ? n : panel_rows(n, n, sizeof(Real));
+  const int64_t n = a.a.rows, each = a.scores.present() ? n : panel_rows(n, n, sizeof(Real));
   const bool one_block = n <= kRowsOfOneBlock && each == n;
   Real* panel = a.scores.present() ? elements<Real>(a.scores) : std::get<0>(launcher.scratch<Real>(each * n));
   for (int64_t first = 0; first < n; first += each) {
@@ -144,7 +144,7 @@ void bound_backward(const BoundBackward& a, const Context& context) {
   const Launcher launcher(context);
   with_real(a.a, [&](auto zero) {
     using Real = decltype(zero);
-    const BoundSlope<Real> slope{elements<Real>(a.stats), elements<Real>(a.grad), a.a.size[1] + 1, Cap<Real>(a.cap),
+    const BoundSlope<Real> slope{elements<Real>(a.stats), a.grad_value, a.grad_loss, static_cast<Real>(-a.beta), a.a.rows + 1, Cap<Real>(a.cap),
                                  a.bound == Bound::Jsd};
     write_critic_gradients(launcher, {a.a, a.b, a.weight, a.bias, a.mask}, a.scores, slope,
                            {a.grad_a, a.grad_b, a.grad_weight, a.grad_bias});

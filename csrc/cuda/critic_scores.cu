@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kSweepThreads, sizeof(Real) == 4 ? 2 : 1)
     };
     const auto sums = sweep.template run<kOwn + 1>(plan.panel[0], critic.b, nullptr, summed, step);
     u = sweep.template join<kOwn>(sums);
-    const int64_t width = critic.a.size[2], row_tile = first / Shape::kRows;
+    const int64_t width = critic.a.width, row_tile = first / Shape::kRows;
     const P weight_sum = sweep.template join<1, kSweepWarps>(sums, kOwn)[0];
 #pragma unroll
     for (int e = 0; e < P::kWidth; ++e) {
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kSweepThreads)
     if (thread_index() == 0 && gradients.bias.present()) store_one(gradients.bias, 0, static_cast<Real>(sum));
     return;
   }
-  const int64_t width = gradients.weight.size[2], h = (int64_t{blockIdx.x} - 1) * kWarp + lane_index();
+  const int64_t width = gradients.weight.width, h = (int64_t{blockIdx.x} - 1) * kWarp + lane_index();
   if (h < width) {
     for (int64_t k = warp_index(); k < row_tiles; k += kSweepWarps) sum += plan.weight_sums[k * width + h];
   }
@@ -158,7 +158,7 @@ void write_scores(const Launcher& launcher, const Critic& critic, Span rows, Spa
 template <class Real>
 void write_critic_gradients(const Launcher& launcher, const Critic& critic, const Tensor& matrix,
                             const BoundSlope<Real>& slope, const CriticGradients& gradients) {
-  const int64_t n = critic.a.size[1], m = critic.b.size[1], width = critic.a.size[2], longer = std::max(n, m);
+  const int64_t n = critic.a.rows, m = critic.b.rows, width = critic.a.width, longer = std::max(n, m);
   const bool parameters = gradients.weight.present() || gradients.bias.present();
   const bool of_a = parameters || gradients.a.present(), of_b = gradients.b.present();
   const bool kept = matrix.present();  // otherwise n == m
@@ -179,7 +179,7 @@ void write_critic_gradients(const Launcher& launcher, const Critic& critic, cons
       const Span rows{first, std::min(each, n - first)}, columns{first, std::min(each, m - first)};
       if (!kept && (of_a || whole)) write_scores(launcher, critic, rows, {0, m}, along_rows);
       if (!whole && of_b) write_scores(launcher, critic, {0, n}, columns, along_columns);
-      plan.panel[0] = {kept ? elements<Real>(matrix) : along_rows, kept ? matrix.stride[1] : m, first, false};
+      plan.panel[0] = {kept ? elements<Real>(matrix) : along_rows, kept ? matrix.row_stride : m, first, false};
       plan.panel[1] = {whole ? plan.panel[0].data : along_columns, whole ? plan.panel[0].pitch : columns.count, first,
                        true};
       plan.rows[0] = of_a ? rows : Span{};
@@ -206,7 +206,7 @@ void scores_forward(const ScoresForward& a, const Context& context) {
   const Launcher launcher(context);
   with_real(a.a, [&](auto zero) {
     const Critic critic{a.a, a.b, a.weight, a.bias, {}};
-    write_scores(launcher, critic, {0, a.a.size[1]}, {0, a.b.size[1]}, elements<decltype(zero)>(a.scores));
+    write_scores(launcher, critic, {0, a.a.rows}, {0, a.b.rows}, elements<decltype(zero)>(a.scores));
   });
 }
 
@@ -214,8 +214,8 @@ void scores_backward(const ScoresBackward& a, const Context& context) {
   const Launcher launcher(context);
   with_real(a.a, [&](auto zero) {
     using Real = decltype(zero);
-    const BoundSlope<Real> given{nullptr, nullptr, 0, Cap<Real>(0), false};
-    write_critic_gradients(launcher, {a.a, a.b, a.weight, a.bias, {}}, a.grad, given,
+    const BoundSlope<Real> given{nullptr, {}, {}, 0, 0, Cap<Real>(0), false};
+    write_critic_gradients(launcher, {a.a, a.b, a.weight, a.bias, {}}, a.grad_scores, given,
                            {a.grad_a, a.grad_b, a.grad_weight, a.grad_bias});
   });
 }

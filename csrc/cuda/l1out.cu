@@ -24,7 +24,7 @@ struct LogDensities : PairForm {
   CIB_DEVICE void write(int64_t group, int64_t i, int64_t j, double sum) const {
     const int64_t at = ((group - groups.first) * rows.count + i - rows.first) * columns.count + j - columns.first;
     if (logsumexp) {
-      static_cast<R*>(panel)[at] = exp(static_cast<R>(-sum / 2 - logsumexp[group * x.size[1] + i]));
+      static_cast<R*>(panel)[at] = exp(static_cast<R>(-sum / 2 - logsumexp[group * x.rows + i]));
     } else {
       static_cast<double*>(panel)[at] = -sum / 2;
     }
@@ -42,7 +42,7 @@ void write_log_densities(const Launcher& launcher, const Args& a, Span groups, S
 struct Panels {
   int64_t all_groups, all_rows, groups, rows;
 
-  Panels(const Tensor& t, int64_t entry_bytes) : all_groups(t.size[0]), all_rows(t.size[1]) {
+  Panels(const Tensor& t, int64_t entry_bytes) : all_groups(t.groups), all_rows(t.rows) {
     rows = panel_rows(all_rows, all_rows, entry_bytes);
     const int64_t fit = CIB_PANEL_BYTES / (all_rows * all_rows * entry_bytes);
     groups = std::clamp<int64_t>(fit, 1, all_groups);
@@ -65,7 +65,7 @@ constexpr int kSoftmaxWarps = 4;
 template <class Real>
 __global__ void __launch_bounds__(kSoftmaxWarps* kWarp)
     softmax_rows(const __grid_constant__ L1OutForward a, const double* panel, Span groups, Span rows, Totals totals) {
-  const int64_t n = a.t.size[1], row = int64_t{blockIdx.x} * kSoftmaxWarps + warp_index();
+  const int64_t n = a.t.rows, row = int64_t{blockIdx.x} * kSoftmaxWarps + warp_index();
   if (row >= groups.count * rows.count) return;
   const int64_t group = groups.first + row / rows.count, i = rows.first + row % rows.count;
   const double* logits = panel + row * n;
@@ -106,7 +106,7 @@ __global__ void count_nothing(int64_t* counts, int64_t groups) {
 
 template <class Real>
 void run_l1out(const Launcher& launcher, const L1OutForward& a) {
-  const int64_t all_groups = a.t.size[0], n = a.t.size[1];
+  const int64_t all_groups = a.t.groups, n = a.t.rows;
   Totals totals{nullptr, nullptr, all_groups, n, 1};
   if (all_groups == 0 || n == 0) {
     std::tie(totals.counts) = launcher.scratch<int64_t>(all_groups);
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
   const int64_t first = p.rows.first + index.next(ceil_div(p.rows.count, Shape::kRows)) * Shape::kRows;
   const int64_t group = p.groups.first + index.last();
   const Real scale = elements<Real>(a.scale)[group];
-  const Real weight = scale * elements<Real>(a.grad)[group * a.grad.stride[2]];
+  const Real weight = scale * elements<Real>(a.grad_value)[group * a.grad_value.step];
   const S sweep(a.mask, group, scale != 0, first, p.rows.first + p.rows.count, tile);
   const bool mu_is_t = !a.mu.present();
   const Tensor& mu = mu_is_t ? a.t : a.mu;
@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
 
 template <class Real>
 void run_l1out(const Launcher& launcher, const L1OutBackward& a) {
-  const int64_t all_groups = a.t.size[0], n = a.t.size[1], tiles = sweep_tiles<Real>(a.t.size[2]);
+  const int64_t all_groups = a.t.groups, n = a.t.rows, tiles = sweep_tiles<Real>(a.t.width);
   if (all_groups == 0 || n == 0) return;
   const auto write_gradients = [&](Span groups, Span rows, const Real* along_rows, const Real* along_columns) {
     const Softmax<Real> p{

@@ -17,8 +17,6 @@
 
 namespace cib::cuda {
 
-CIB_INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
-
 inline void check(cudaError_t error, const char* what) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("cibext: ") + what + ": " + cudaGetErrorString(error));
 }

@@ -22,11 +22,11 @@ struct Moments {
 
 // The base of the forward forms. The first `Shifts` inputs get a shift. Each form adds
 //   terms(side, inputs, own shifts, the other side's)   one row's terms
-//   finish(group, feature, moments of each side)        writes the statistics, returns its share of the values
-template <class R, int Sides, int Inputs, int Shifts, int Terms, int Values = 1>
+//   finish(group, feature, moments of each side)        writes the statistics, returns its share of the value
+template <class R, int Sides, int Inputs, int Shifts, int Terms>
 struct ForwardForm {
   using Real = R;
-  static constexpr int kSides = Sides, kInputs = Inputs, kShifts = Shifts, kTerms = Terms, kValues = Values;
+  static constexpr int kSides = Sides, kInputs = Inputs, kShifts = Shifts, kTerms = Terms;
   static constexpr int kSlots = Shifts + Terms;
   static constexpr int kWidest = Terms > 5 ? 4 : 8;
 
@@ -132,10 +132,10 @@ CIB_DEVICE int64_t sum_terms(const Form& form, int s, const Place<P>& place, Ran
   return count;
 }
 
-// Finishes one feature from slot(side, k), and adds its share of the values to `shares`.
+// Finishes one feature from slot(side, k), and returns its share of the value.
 template <class Form, class Slot>
-CIB_DEVICE void finish_feature(const Form& form, int64_t group, int64_t column, const Array<int64_t, 2>& counts,
-                               Slot slot, Array<double, Form::kValues>& shares) {
+CIB_DEVICE double finish_feature(const Form& form, int64_t group, int64_t column, const Array<int64_t, 2>& counts,
+                               Slot slot) {
   using Real = typename Form::Real;
   Array<Moments<Real, Form::kShifts, Form::kTerms>, Form::kSides> moments{};
 #pragma unroll
@@ -149,16 +149,12 @@ CIB_DEVICE void finish_feature(const Form& form, int64_t group, int64_t column, 
 #pragma unroll
     for (int k = 0; k < Form::kTerms; ++k) moments[s].mean[k] = slot(s, Form::kShifts + k) * inverse;
   }
-  const auto values = form.finish(group, column, moments);
-#pragma unroll
-  for (int v = 0; v < Form::kValues; ++v) shares[v] += values[v];
+  return form.finish(group, column, moments);
 }
 
-template <int Values>
-CIB_DEVICE void write_shares(const Totals& totals, int64_t group, int64_t tile, const Array<int64_t, 2>& counts,
-                             const Array<double, Values>& shares) {
-#pragma unroll
-  for (int v = 0; v < Values; ++v) totals.shares[(v * totals.groups + group) * totals.per_group + tile] = shares[v];
+CIB_DEVICE void write_share(const Totals& totals, int64_t group, int64_t tile, const Array<int64_t, 2>& counts,
+                            double share) {
+  totals.shares[group * totals.per_group + tile] = share;
   if (tile != 0) return;
   totals.counts[group * totals.sides] = counts[0];
   if (totals.sides == 2) totals.counts[group * 2 + 1] = counts[1];
@@ -184,13 +180,13 @@ __global__ void __launch_bounds__(kRowThreads, kRowBlocks<Form, P>)
 
   // From here a thread takes single features.
   const int64_t part = place.group * plan.split.parts + place.part;
-  Array<double, Form::kValues> shares{};
+  double share = 0;
 #pragma unroll 1
   for (int c = thread_index(); c < kColumns && place.tile * kColumns + c < plan.width; c += kRowThreads) {
     const int64_t column = place.tile * kColumns + c;
     const auto slot = [&](int s, int k) { return memory.slot[s][k][c / P::kWidth][c % P::kWidth]; };
     if (plan.split.parts == 1) {
-      finish_feature(form, place.group, column, counts, slot, shares);
+      share += finish_feature(form, place.group, column, counts, slot);
       continue;
     }
     for (int k = 0; k < kSides * Form::kSlots; ++k) {
@@ -199,9 +195,8 @@ __global__ void __launch_bounds__(kRowThreads, kRowBlocks<Form, P>)
     }
   }
   if (plan.split.parts == 1) {
-#pragma unroll
-    for (int v = 0; v < Form::kValues; ++v) shares[v] = memory.block.sum(shares[v]);
-    if (thread_index() == 0) write_shares(plan.totals, place.group, place.tile, counts, shares);
+    share = memory.block.sum(share);
+    if (thread_index() == 0) write_share(plan.totals, place.group, place.tile, counts, share);
   } else if (place.tile == 0 && thread_index() < kSides) {
     plan.part_counts[part * kSides + thread_index()] = thread_index() == 0 ? counts[0] : counts[1];
   }
@@ -256,11 +251,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarp)
     for (int w = 0; w < kMergeWarps; ++w) sum += memory.of_warp[w][s * kTerms + k - kShifts][lane_index()];
     return static_cast<Real>(sum);
   };
-  Array<double, Form::kValues> shares{};
-  if (column < plan.width) finish_feature(form, group, column, counts, slot, shares);
-#pragma unroll
-  for (int v = 0; v < Form::kValues; ++v) shares[v] = warp_sum(shares[v]);
-  if (lane_index() == 0) write_shares(plan.totals, group, tile, counts, shares);
+  const double share = warp_sum(column < plan.width ? finish_feature(form, group, column, counts, slot) : 0);
+  if (lane_index() == 0) write_share(plan.totals, group, tile, counts, share);
 }
 
 // Short groups stay whole if they alone occupy the card, which saves the merging launch.
@@ -290,7 +282,7 @@ Totals find_moments(const Launcher& launcher, const Form& form) {
     plan.split = {tiles, parts};
     plan.totals.per_group = parts == 1 ? tiles : ceil_div(width, kWarp);
     std::tie(plan.totals.shares, plan.totals.counts, plan.part_sums, plan.part_counts) =
-        launcher.scratch<double, int64_t, Real, int64_t>(Form::kValues * groups * plan.totals.per_group,
+        launcher.scratch<double, int64_t, Real, int64_t>(groups * plan.totals.per_group,
                                                          groups * Form::kSides, stored * Form::kSlots * width, stored);
     const Grid grid{groups * tiles * parts, kRowThreads, sizeof(MomentsMemory<Form, P>)};
     launcher.launch(sum_moments<Form, P>, grid, form, plan);

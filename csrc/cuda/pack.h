@@ -38,29 +38,26 @@ CIB_DEVICE int element_bytes(DType dtype) {
 
 template <class P>
 CIB_DEVICE char* address(const Tensor& x, int64_t group, int64_t row, int64_t column) {
-  return static_cast<char*>(x.data) + (group * x.stride[0] + row * x.stride[1] + column) * element_bytes<P>(x.dtype);
+  return static_cast<char*>(x.data) + (group * x.group_stride + row * x.row_stride + column) * element_bytes<P>(x.dtype);
 }
 
 // How many bytes of the pack at `column` lie inside the tensor.
 template <class P>
 CIB_DEVICE int bytes_inside(const Tensor& x, int64_t column) {
-  if (!x.present() || column >= x.size[2]) return 0;
-  return static_cast<int>(least<int64_t>(x.size[2] - column, P::kWidth)) * element_bytes<P>(x.dtype);
+  if (!x.present() || column >= x.width) return 0;
+  return static_cast<int>(least<int64_t>(x.width - column, P::kWidth)) * element_bytes<P>(x.dtype);
 }
 
 CIB_DEVICE bool aligned(const void* p, unsigned bytes) { return reinterpret_cast<uintptr_t>(p) % bytes == 0; }
 
-// Zeros stand for features past the end, for an absent tensor and for a row that is not wanted.
+// The first `bytes` of the pack at `p`, then zeros.
 template <class P>
-CIB_DEVICE Bits fetch(const Tensor& x, int64_t group, int64_t row, int64_t column, bool wanted = true) {
+CIB_DEVICE Bits fetch_bytes(const char* p, int bytes, DType dtype) {
   Bits bits{};
-  const int bytes = bytes_inside<P>(x, column);
-  if (!wanted || bytes == 0) return bits;
-  const char* p = address<P>(x, group, row, column);
   if (bytes == 16 && aligned(p, 16)) {
     const uint4 v = __ldg(reinterpret_cast<const uint4*>(p));
     bits = {{v.x, v.y, v.z, v.w}};
-  } else if (element_bytes<P>(x.dtype) > 2) {
+  } else if (element_bytes<P>(dtype) > 2) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       if (4 * k < bytes) bits[k] = __ldg(reinterpret_cast<const unsigned*>(p) + k);
@@ -75,6 +72,13 @@ CIB_DEVICE Bits fetch(const Tensor& x, int64_t group, int64_t row, int64_t colum
     }
   }
   return bits;
+}
+
+// Zeros stand for features past the end, for an absent tensor and for a row that is not wanted.
+template <class P>
+CIB_DEVICE Bits fetch(const Tensor& x, int64_t group, int64_t row, int64_t column, bool wanted = true) {
+  const int bytes = bytes_inside<P>(x, column);
+  return wanted && bytes > 0 ? fetch_bytes<P>(address<P>(x, group, row, column), bytes, x.dtype) : Bits{};
 }
 
 CIB_DEVICE unsigned short half_at(const Bits& bits, int e) {
@@ -131,16 +135,12 @@ CIB_DEVICE Bits encode(const P& x, DType dtype) {
   return bits;
 }
 
-// Leaves out features past the end, and does nothing to an absent tensor.
 template <class P>
-CIB_DEVICE void store(const Tensor& x, int64_t group, int64_t row, int64_t column, const P& value) {
-  const int bytes = bytes_inside<P>(x, column);
-  if (bytes == 0) return;
-  const Bits bits = encode(value, x.dtype);
-  char* p = address<P>(x, group, row, column);
+CIB_DEVICE void store_bytes(char* p, int bytes, DType dtype, const P& value) {
+  const Bits bits = encode(value, dtype);
   if (bytes == 16 && aligned(p, 16)) {
     __stwb(reinterpret_cast<uint4*>(p), make_uint4(bits[0], bits[1], bits[2], bits[3]));
-  } else if (element_bytes<P>(x.dtype) > 2) {
+  } else if (element_bytes<P>(dtype) > 2) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       if (4 * k < bytes) __stwb(reinterpret_cast<unsigned*>(p) + k, bits[k]);
@@ -155,11 +155,72 @@ CIB_DEVICE void store(const Tensor& x, int64_t group, int64_t row, int64_t colum
   }
 }
 
-// For tensors that are known to hold T.
-template <class T>
-CIB_INLINE T* elements(const Tensor& x) {
-  return static_cast<T*>(x.data);
+// Leaves out features past the end, and does nothing to an absent tensor.
+template <class P>
+CIB_DEVICE void store(const Tensor& x, int64_t group, int64_t row, int64_t column, const P& value) {
+  const int bytes = bytes_inside<P>(x, column);
+  if (bytes > 0) store_bytes(address<P>(x, group, row, column), bytes, x.dtype, value);
 }
+
+// `x`, with its dtype known to the compiler.
+template <class P>
+CIB_DEVICE Tensor holding(Tensor x) {
+  x.width = x.present() ? x.width : 0;
+  x.dtype = std::is_same_v<typename P::Real, double> ? DType::F64 : DType::F32;
+  return x;
+}
+
+// `load` and `store` for a tensor of sums or statistics, which holds P::Real whatever the pack's width.
+template <class P>
+CIB_DEVICE P load_real(const Tensor& x, int64_t group, int64_t row, int64_t column) {
+  using Part = Pack<typename P::Real>;
+  P value;
+#pragma unroll
+  for (int first = 0; first < P::kWidth; first += Part::kWidth) {
+    const Part part = load<Part>(holding<P>(x), group, row, column + first);
+#pragma unroll
+    for (int e = 0; e < Part::kWidth; ++e) value[first + e] = part[e];
+  }
+  return value;
+}
+
+template <class P>
+CIB_DEVICE void store_real(const Tensor& x, int64_t group, int64_t row, int64_t column, const P& value) {
+  using Part = Pack<typename P::Real>;
+#pragma unroll
+  for (int first = 0; first < P::kWidth; first += Part::kWidth) {
+    Part part;
+#pragma unroll
+    for (int e = 0; e < Part::kWidth; ++e) part[e] = value[first + e];
+    store(holding<P>(x), group, row, column + first, part);
+  }
+}
+
+// One pack's place in each row from `first_row` on, worked out once.
+template <class P>
+struct Columns {
+  char* first;
+  int64_t pitch;
+  int bytes;
+  DType dtype;
+
+  Columns() = default;
+  CIB_DEVICE Columns(const Tensor& x, int64_t group, int64_t first_row, int64_t column)
+      : first(address<P>(x, group, first_row, column)),
+        pitch(x.row_stride * element_bytes<P>(x.dtype)),
+        bytes(bytes_inside<P>(x, column)),
+        dtype(x.dtype) {}
+
+  CIB_DEVICE bool has(int e) const { return e * element_bytes<P>(dtype) < bytes; }
+
+  CIB_DEVICE Bits fetch(int row, bool wanted) const {
+    return wanted && bytes > 0 ? fetch_bytes<P>(first + row * pitch, bytes, dtype) : Bits{};
+  }
+
+  CIB_DEVICE void store(int row, const P& value) const {
+    if (bytes > 0) store_bytes(first + row * pitch, bytes, dtype, value);
+  }
+};
 
 // Element `index` of a vector of any floating dtype.
 template <class Real>

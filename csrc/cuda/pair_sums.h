@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(Shape::kThreads) sum_pairs(const __grid_consta
   BlockIndex index;
   const int64_t first_j = form.columns.first + index.next(ceil_div(form.columns.count, Shape::kRows)) * Shape::kRows;
   const int64_t first_i = form.rows.first + index.next(ceil_div(form.rows.count, Shape::kRows)) * Shape::kRows;
-  const int64_t group = form.groups.first + index.last(), width = form.x.size[2];
+  const int64_t group = form.groups.first + index.last(), width = form.x.width;
   const int slice = thread_index() % kSlices;
   const int own_j = thread_index() / kSlices % kEdge, own_i = thread_index() / kSlices / kEdge;
 

@@ -19,8 +19,8 @@ struct Side {
   Tensor input[Inputs];
   Tensor mask;
 
-  CIB_INLINE int64_t rows() const { return input[0].size[1]; }
-  CIB_INLINE int64_t width() const { return input[0].size[2]; }
+  CIB_INLINE int64_t rows() const { return input[0].rows; }
+  CIB_INLINE int64_t width() const { return input[0].width; }
 };
 
 // The extents of all of a form's sides together.
@@ -31,7 +31,7 @@ struct Extents {
   template <int Inputs, int Sides>
   explicit Extents(const Side<Inputs> (&sides)[Sides]) {
     for (const Side<Inputs>& side : sides) {
-      groups = side.input[0].size[0];
+      groups = side.input[0].groups;
       rows = std::max(rows, side.rows());
       width = std::max(width, side.width());
       for (const Tensor& x : side.input) all_16_bit = all_16_bit && x.dtype != DType::F32;
@@ -131,7 +131,7 @@ struct Stats {
   int64_t width;
 
   CIB_DEVICE Stats(const Tensor& stats, int64_t group, int64_t column)
-      : first(elements<Real>(stats) + group * stats.size[1] * stats.size[2] + column), width(stats.size[2]) {}
+      : first(elements<Real>(stats) + group * stats.rows * stats.width + column), width(stats.width) {}
   CIB_DEVICE Real& operator[](int k) const { return first[k * width]; }
   CIB_DEVICE Mean<Real> mean(int k) const { return {(*this)[k], (*this)[k + 1]}; }
 
@@ -163,7 +163,7 @@ struct GroupBackwardForm : BackwardForm<Real, Sides, Inputs, Widest> {
 
   // The factor on each of a row's gradients.
   CIB_DEVICE Real weight(int s, int64_t group) const {
-    return elements<Real>(grad)[group * grad.stride[2]] * elements<Real>(scale)[group * Sides + s];
+    return elements<Real>(grad)[group * grad.step] * elements<Real>(scale)[group * Sides + s];
   }
 };
 

@@ -15,11 +15,11 @@ struct UnitPairsForward : ForwardForm<Real, 2, 1, 1, 2> {
     return Variance<Real>::terms(x[0] - shift[0]);
   }
 
-  CIB_DEVICE Array<Real, 1> finish(int64_t group, int64_t d, Array<Moments<Real, 1, 2>, 2> m) const {
+  CIB_DEVICE Real finish(int64_t group, int64_t d, Array<Moments<Real, 1, 2>, 2> m) const {
     if (!m[0].any || !m[1].any) m = {};
     const Mean<Real> p{m[0].shift[0], m[0].mean[0]}, q{m[1].shift[0], m[1].mean[0]};
     Stats<Real>(stats, group, d).write(0, p.shift, p.remainder, q.shift, q.remainder);
-    return {{(Variance<Real>::value(m[0].mean) + Variance<Real>::value(m[1].mean) + p.minus(q) * p.minus(q)) / 2}};
+    return (Variance<Real>::value(m[0].mean) + Variance<Real>::value(m[1].mean) + p.minus(q) * p.minus(q)) / 2;
   }
 };
 
@@ -62,14 +62,14 @@ struct PairsForward : ForwardForm<Real, 2, 2, 2, 8> {
     return PairSide<Real>::terms(x[0] - own[0], x[0] - other[0], exp(-x[1]), growth(x[1] - z));
   }
 
-  CIB_DEVICE Array<Real, 1> finish(int64_t group, int64_t d, Array<Moments<Real, 2, 8>, 2> m) const {
+  CIB_DEVICE Real finish(int64_t group, int64_t d, Array<Moments<Real, 2, 8>, 2> m) const {
     if (!m[0].any || !m[1].any) m = {};
     const auto p = PairSide<Real>::from(m[0].shift[0], m[0].mean), q = PairSide<Real>::from(m[1].shift[0], m[1].mean);
     const Stats<Real> out(stats, group, d);
     write_side(out, 0, p);
     write_side(out, 1, q);
     out[2 * kSideStats] = m[0].shift[1];
-    return {{p.half(m[0].mean, q) + q.half(m[1].mean, p)}};
+    return p.half(m[0].mean, q) + q.half(m[1].mean, p);
   }
 };
 
@@ -113,7 +113,7 @@ void run_pairs(const Launcher& launcher, const SklPairsBackward& a) {
   const Tensor gradients[2][2] = {{a.grad_mu_p, a.grad_logvar_p}, {a.grad_mu_q, a.grad_logvar_q}};
   Form form = pairs_form<Form>(a);
   for (int s = 0; s < 2; ++s) std::copy_n(gradients[s], Form::kInputs, form.gradient[s]);
-  form.grad = a.grad;
+  form.grad = a.grad_value;
   form.scale = a.scale;
   write_row_gradients(launcher, form);
 }

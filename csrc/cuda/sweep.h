@@ -109,8 +109,8 @@ struct Sweep {
     Array<P, Sums> total{};
     if (real_own == 0) return total;
 #pragma unroll 1
-    for (int64_t first = 0; first < others.size[1]; first += kWarp) {
-      const unsigned real = real_rows(mask, group, first, others.size[1]);
+    for (int64_t first = 0; first < others.rows; first += kWarp) {
+      const unsigned real = real_rows(mask, group, first, others.rows);
       if (real == 0) continue;
       stage<Logvar>(panel, others, logvar, first, real, slope);
       if (((real_own >> Shape::first_own()) & ((1u << Shape::kOwn) - 1)) == 0) continue;

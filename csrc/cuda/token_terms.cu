@@ -1,139 +1,322 @@
-// The token terms of the default loss, from each sample's mean m and variance v on both sides:
-// upper = sum v, skl = sum (v_v + v_l + (m_v - m_l)^2) / 2, and the means themselves.
+// The default loss's terms (common/tokens.h), with a block for each chunk of rows (chunks.h).
 //
-// One block reads both sides of its features, so each direction is one pass. rows.h and moments.h split the work.
-#include "cuda/moments.h"
+// Forward, one launch sums the chunks, a second joins each sample's, and one block takes the means over samples. Where
+// a sample is one chunk, the first launch finishes it. Backward is one launch.
+#include "cuda/chunks.h"
+#include "cuda/totals.h"
 
 namespace cib::cuda {
 namespace {
 
-// The last axis of `scale`.
-enum { kInMean, kInUpper, kInSkl, kRoles };
+// One number for each of the three terms.
+struct Terms {
+  double upper_v, upper_l, skl;
 
-// The values are upper_v, upper_l and skl.
-template <class Real>
-struct TokensForward : ForwardForm<Real, 2, 1, 1, 2, 3> {
-  Tensor stats[2], mean[2];
+  CIB_DEVICE void operator+=(const Terms& x) { upper_v += x.upper_v, upper_l += x.upper_l, skl += x.skl; }
 
-  CIB_DEVICE Array<Real, 2> terms(int, Array<Real, 1> x, Array<Real, 1> shift, Array<Real, 1>) const {
-    return Variance<Real>::terms(x[0] - shift[0]);
-  }
-
-  // Past the width of the narrower side, its moments are 0.
-  CIB_DEVICE Array<Real, 3> finish(int64_t sample, int64_t d, const Array<Moments<Real, 1, 2>, 2>& m) const {
-    Mean<Real> centre[2];
-    Array<Real, 3> values;
-#pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      centre[s] = {m[s].shift[0], m[s].mean[0]};
-      values[s] = Variance<Real>::value(m[s].mean);
-      const int64_t width = this->side[s].width();
-      if (d >= width) continue;
-      Stats<Real>(stats[s], sample, d).write(0, centre[s].shift, centre[s].remainder);
-      elements<Real>(mean[s])[sample * width + d] = centre[s].shift + centre[s].remainder;
-    }
-    const Real gap = centre[0].minus(centre[1]);
-    const bool compared = m[0].any && m[1].any && this->side[0].width() == this->side[1].width();
-    values[2] = compared ? (values[0] + values[1] + gap * gap) / 2 : 0;
-    return values;
+  template <class F>
+  CIB_DEVICE Terms map(F f) const {
+    return {f(upper_v), f(upper_l), f(skl)};
   }
 };
 
+struct TokenScratch {
+  Tensor sums;           // Real [chunks x sides, the members of ChunkSums, width]; absent if samples are whole
+  int* chunk_rows;       // [chunks, sides]
+  int64_t* sample_rows;  // [samples, sides]
+  Terms* shares;         // [samples, per_sample]
+  int64_t per_sample;
+};
+
+// The rows of `sums`, and of a side's statistics.
+enum ChunkSumsRow { kShift, kSum, kSquares, kChunkSumsRows };
+enum MeanRow { kMeanShift, kMeanRemainder };
+
+// Writes one feature's means, and returns its share of the terms.
+template <class Real>
+CIB_DEVICE Terms finish_token_feature(const TokenTermsForward& a, int64_t sample, int64_t d,
+                                      const TokenMoments<Real, Real>& visual, const TokenMoments<Real, Real>& text) {
+  const auto finish = [&](const Tensor& stats, const Tensor& means, const TokenMoments<Real, Real>& side) -> Real {
+    if (d >= stats.width) return 0;
+    Real* kept = elements<Real>(stats) + sample * stats.rows * stats.width + d;
+    kept[kMeanShift * stats.width] = side.mean.shift;
+    kept[kMeanRemainder * stats.width] = side.mean.remainder;
+    elements<Real>(means)[sample * stats.width + d] = side.mean.shift + side.mean.remainder;
+    return side.variance();
+  };
+  const bool compared = visual.count > 0 && text.count > 0 && equal_widths(a) && d < a.t_v.width;
+  return {finish(a.stats_v, a.mean_v, visual), finish(a.stats_l, a.mean_l, text),
+          compared ? visual.divergence(text) : 0};
+}
+
+// The whole warp must call.
+CIB_DEVICE void write_token_shares(const TokenScratch& scratch, int64_t sample, int64_t tile, const Terms& share,
+                                   int64_t visual_rows, int64_t text_rows) {
+  const Terms sum = share.map([](double x) { return warp_sum(x); });
+  if (lane_index() != 0) return;
+  scratch.shares[sample * scratch.per_sample + tile] = sum;
+  if (tile != 0) return;
+  scratch.sample_rows[sample * kModalities + kVisual] = visual_rows;
+  scratch.sample_rows[sample * kModalities + kText] = text_rows;
+}
+
+// A thread's ChunkSums of one side.
+template <class Shape>
+struct SideSums {
+  using Real = typename Shape::Real;
+  typename Shape::Row shift{}, sum{}, squares{};
+  int rows = 0;
+
+  CIB_DEVICE void add(const RowBatch<Shape>& batch) {
+    if (rows == 0) shift = batch[0];
+#pragma unroll
+    for (int r = 0; r < Shape::kRows; ++r) {
+      if (batch.offset[r] < 0) continue;
+      const auto x = batch[r];
+      Shape::each([&](int j, int e) {
+        ChunkSums<Real> sums = at(j, e);
+        sums.add(x[j][e]);
+        sum[j][e] = sums.sum, squares[j][e] = sums.squares;
+      });
+      ++rows;
+    }
+  }
+
+  CIB_DEVICE ChunkSums<Real> at(int j, int e) const { return {shift[j][e], sum[j][e], squares[j][e]}; }
+};
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
+    sum_chunks(const __grid_constant__ TokenTermsForward a, const __grid_constant__ ChunkPlan plan,
+               const __grid_constant__ TokenScratch scratch) {
+  using Real = typename Shape::Real;
+  BlockIndex index;
+  const int64_t tile = index.next(plan.tiles);
+  const Chunk chunk = plan.chunks[index.last()];
+  const bool whole = !Shape::kNormalize && !scratch.sums.present();
+  SideSums<Shape> visual, sums;
+#pragma unroll 1
+  for (int side = 0; side < kModalities; ++side) {
+    if (whole) visual = sums;
+    sums = {};
+    walk_chunk<Shape>(tokens_of(side, a), chunk, tile, rows_on_side(a, chunk, side),
+                      [&](const RowBatch<Shape>& batch) { sums.add(batch); });
+    if (whole) continue;
+    const int64_t slot = index.last() * kModalities + side;
+    if (tile == 0 && thread_index() == 0) scratch.chunk_rows[slot] = sums.rows;
+    if (sums.rows == 0) continue;
+#pragma unroll
+    for (int j = 0; j < Shape::kPacks; ++j) {
+      store_real(scratch.sums, slot, kShift, Shape::column(tile, j), sums.shift[j]);
+      store_real(scratch.sums, slot, kSum, Shape::column(tile, j), sums.sum[j]);
+      store_real(scratch.sums, slot, kSquares, Shape::column(tile, j), sums.squares[j]);
+    }
+  }
+  if (!whole) return;
+  Terms share{};
+  Shape::each([&](int j, int e) {
+    TokenMoments<Real, Real> of_visual, of_text;
+    of_visual.add(visual.at(j, e), visual.rows);
+    of_text.add(sums.at(j, e), sums.rows);
+    share += finish_token_feature(a, chunk.sample, Shape::column(tile, j) + e, of_visual, of_text);
+  });
+  write_token_shares(scratch, chunk.sample, tile, share, visual.rows, sums.rows);
+}
+
+// A warp takes 32 features of a sample through its chunks.
+template <class Real>
+__global__ void __launch_bounds__(kWarp, 16)
+    join_chunks(const __grid_constant__ TokenTermsForward a, const __grid_constant__ Chunks chunks,
+                const __grid_constant__ TokenScratch scratch) {
+  constexpr int kInFlight = 4;
+  BlockIndex index;
+  const int64_t tile = index.next(scratch.per_sample), sample = index.last(), width = scratch.sums.width;
+  const int64_t d = tile * kWarp + lane_index(), end = chunks.first_of(sample + 1) * kModalities;
+  TokenMoments<Real, Real> moments[kModalities];
+#pragma unroll 1
+  for (int64_t first = chunks.first_of(sample) * kModalities; first < end; first += kInFlight * kModalities) {
+    int rows[kInFlight * kModalities];
+    ChunkSums<Real> sums[kInFlight * kModalities] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight * kModalities; ++k) rows[k] = first + k < end ? scratch.chunk_rows[first + k] : 0;
+#pragma unroll
+    for (int k = 0; k < kInFlight * kModalities; ++k) {
+      if (rows[k] == 0 || d >= width) continue;
+      const Real* stored = elements<Real>(scratch.sums) + (first + k) * scratch.sums.group_stride + d;
+      sums[k] = {stored[kShift * width], stored[kSum * width], stored[kSquares * width]};
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight * kModalities; ++k) moments[k % kModalities].add(sums[k], rows[k]);
+  }
+  const Terms share = finish_token_feature(a, sample, d, moments[kVisual], moments[kText]);
+  write_token_shares(scratch, sample, tile, share, moments[kVisual].count, moments[kText].count);
+}
+
+// The host cannot read cu_seqlens without waiting, so a malformed one makes the terms and their gradients NaN.
 template <class Real>
 __global__ void __launch_bounds__(kTotalsThreads)
-    token_totals(const __grid_constant__ TokenTermsForward a, Totals totals) {
+    token_totals(const __grid_constant__ TokenTermsForward a, const __grid_constant__ Chunks chunks,
+                 const __grid_constant__ TokenScratch scratch) {
   auto& block = shared_memory<BlockReduce>();
-  const int64_t shares = totals.groups * totals.per_group;
-  Array<double, 3> sum{}, samples{};
-  for (int64_t k = thread_index(); k < shares; k += kTotalsThreads) {
-#pragma unroll
-    for (int v = 0; v < 3; ++v) sum[v] += totals.shares[v * shares + k];
+  const auto rows_of = [&](int64_t sample, int side) { return scratch.sample_rows[sample * kModalities + side]; };
+  Terms sum{}, counted{};
+  for (int64_t k = thread_index(); k < chunks.samples * scratch.per_sample; k += kTotalsThreads) sum += scratch.shares[k];
+  for (int64_t sample = thread_index(); sample < chunks.samples; sample += kTotalsThreads) {
+    const bool visual = rows_of(sample, kVisual) > 0, text = rows_of(sample, kText) > 0;
+    counted += chunks.well_formed(sample) ? Terms{1.0 * visual, 1.0 * text, 1.0 * (visual && text)} : Terms{NAN, NAN, NAN};
+    elements<bool>(a.paired)[sample] = visual && text;
   }
-  for (int64_t b = thread_index(); b < totals.groups; b += kTotalsThreads) {
-    const bool visual = totals.counts[2 * b] > 0, text = totals.counts[2 * b + 1] > 0;
-    samples[0] += visual;
-    samples[1] += text;
-    samples[2] += visual && text;
-    elements<bool>(a.paired)[b] = visual && text;
+  sum = sum.map([&](double x) { return block.sum(x); });
+  const Terms weight = counted.map([&](double x) { return x = block.sum(x), x == 0 ? 1 : 1 / x; });
+  if (thread_index() == 0) {
+    *elements<Real>(a.upper_v) = static_cast<Real>(sum.upper_v * weight.upper_v);
+    *elements<Real>(a.upper_l) = static_cast<Real>(sum.upper_l * weight.upper_l);
+    *elements<Real>(a.skl) = static_cast<Real>(sum.skl * weight.skl);
   }
-#pragma unroll
-  for (int v = 0; v < 3; ++v) {
-    samples[v] = fmax(block.sum(samples[v]), 1.0);
-    sum[v] = block.sum(sum[v]);
-    const Tensor& value = v == 0 ? a.upper_v : v == 1 ? a.upper_l : a.skl;
-    if (thread_index() == 0) *elements<Real>(value) = static_cast<Real>(sum[v] / samples[v]);
-  }
-  for (int64_t k = thread_index(); k < 2 * totals.groups; k += kTotalsThreads) {
-    const double row = totals.counts[k] > 0 ? 1 / static_cast<double>(totals.counts[k]) : 0;
-    const bool compared = totals.counts[k ^ 1] > 0 && a.t_v.size[2] == a.t_l.size[2];
-    Real* scale = elements<Real>(a.scale) + k * kRoles;
-    scale[kInMean] = static_cast<Real>(row);
-    scale[kInUpper] = static_cast<Real>(row / (k % 2 == 0 ? samples[0] : samples[1]));
-    scale[kInSkl] = compared ? static_cast<Real>(row / samples[2]) : 0;
+  for (int64_t sample = thread_index(); sample < chunks.samples; sample += kTotalsThreads) {
+    const int64_t visual = rows_of(sample, kVisual), text = rows_of(sample, kText);
+    const double in_skl = visual > 0 && text > 0 && equal_widths(a) ? weight.skl : 0;
+    RowWeights<Real>::at(a.scale, sample, kVisual) = RowWeights<Real>::of(visual, weight.upper_v, in_skl);
+    RowWeights<Real>::at(a.scale, sample, kText) = RowWeights<Real>::of(text, weight.upper_l, in_skl);
   }
 }
 
-// A token's gradient is slope * (t - m) + offset.
-template <class Real>
-struct TokensBackward : BackwardForm<Real, 2, 1> {
-  Tensor grad_upper[2], grad_mean[2], grad_skl, scale, stats[2];
+// A thread's Lines. The weights are read once, and the statistics a pack at a time.
+template <class Shape>
+struct SideLines {
+  using P = typename Shape::P;
+  using Real = typename Shape::Real;
+  typename Shape::Row shift{}, offset{};
+  Real slope = 0;
 
-  struct Column {
-    Mean<Real> own;
-    Real slope, offset;
-  };
+  CIB_DEVICE Line<Real> at(int j, int e) const { return {shift[j][e], offset[j][e]}; }
 
-  CIB_DEVICE const Real* weights(int s, int64_t sample) const {
-    return elements<Real>(scale) + (sample * 2 + s) * kRoles;
-  }
-
-  CIB_DEVICE bool counts(int s, int64_t sample) const { return weights(s, sample)[kInMean] != 0; }
-
-  CIB_DEVICE Column column(int s, int64_t sample, int64_t d) const {
-    const Real* weight = weights(s, sample);
-    Column c{Stats<Real>(stats[s], sample, d).mean(0), 0, 0};
-    if (grad_upper[s].present()) c.slope = 2 * weight[kInUpper] * *elements<Real>(grad_upper[s]);
-    if (grad_mean[s].present()) {
-      c.offset = weight[kInMean] * elements<Real>(grad_mean[s])[sample * grad_mean[s].stride[1] + d];
+  CIB_DEVICE void add(const TokenTermsBackward& a, int64_t sample, int64_t tile, int side, bool first) {
+    const Pull<Real> pull(a, sample, side);
+    const Tensor &own = of_side(side, a.stats_v, a.stats_l), &other = of_side(side, a.stats_l, a.stats_v);
+    slope += pull.slope;
+#pragma unroll
+    for (int j = 0; j < Shape::kPacks; ++j) {
+      const int64_t column = Shape::column(tile, j);
+      const P own_shift = load_real<P>(own, sample, kMeanShift, column);
+      const P own_remainder = load_real<P>(own, sample, kMeanRemainder, column);
+      const P other_shift = load_real<P>(other, sample, kMeanShift, column);
+      const P other_remainder = load_real<P>(other, sample, kMeanRemainder, column);
+      const P grad_mean = load_real<P>(of_side(side, a.grad_mean_v, a.grad_mean_l), 0, sample, column);
+#pragma unroll
+      for (int e = 0; e < P::kWidth; ++e) {
+        const Line<Real> line = pull.template line<Real>({own_shift[e], own_remainder[e]},
+                                                         {other_shift[e], other_remainder[e]}, grad_mean[e]);
+        Line<Real> sum = at(j, e);
+        first ? void(sum = line) : sum.add(pull.slope, line);
+        shift[j][e] = sum.shift, offset[j][e] = sum.offset;
+      }
     }
-    if (grad_skl.present() && weight[kInSkl] != 0) {
-      const Real skl = weight[kInSkl] * *elements<Real>(grad_skl);
-      c.slope += skl;
-      c.offset += skl * c.own.minus(Stats<Real>(stats[1 - s], sample, d).mean(0));
-    }
-    return c;
-  }
-
-  // A token that enters no differentiated term by its value may be NaN.
-  CIB_DEVICE Array<Real, 1> gradients(const Column& c, Array<Real, 1> x) const {
-    return {{c.slope == 0 ? c.offset : c.slope * c.own.centre(x[0]) + c.offset}};
   }
 };
+
+template <class Shape>
+CIB_DEVICE void store_token_gradients(const RowBatch<Shape>& batch, const SideLines<Shape>& lines, int64_t width,
+                                      const Columns<typename Shape::P> (&to)[Shape::kPacks]) {
+  using Real = typename Shape::Real;
+  [[maybe_unused]] RowSums<Shape> sums;
+  if constexpr (Shape::kNormalize) {
+#pragma unroll
+    for (int r = 0; r < Shape::kRows; ++r) {
+      const auto y = batch[r];
+      Shape::each([&](int j, int e) {
+        const Real grad_y = lines.at(j, e)(lines.slope, y[j][e]);
+        sums.plain[r] += grad_y, sums.product[r] += grad_y * y[j][e];
+      });
+    }
+    sums.join();
+  }
+#pragma unroll
+  for (int r = 0; r < Shape::kRows; ++r) {
+    if (batch.offset[r] < 0) continue;
+    const Real mean_grad = sums.plain[r] / Real(width), mean_product = sums.product[r] / Real(width);
+    auto y = batch[r];
+    Shape::each([&](int j, int e) {
+      const Real grad_y = lines.at(j, e)(lines.slope, y[j][e]);
+      y[j][e] = Shape::kNormalize ? batch.norm[r].gradient(y[j][e], grad_y, mean_grad, mean_product) : grad_y;
+    });
+#pragma unroll
+    for (int j = 0; j < Shape::kPacks; ++j) to[j].store(batch.offset[r], y[j]);
+  }
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
+    token_gradients(const __grid_constant__ TokenTermsBackward a, const __grid_constant__ ChunkPlan plan) {
+  using P = typename Shape::P;
+  BlockIndex index;
+  const int64_t tile = index.next(plan.tiles);
+  const Chunk chunk = plan.chunks[index.last()];
+  const bool shared = !a.t_l.present();
+  const RowBits visual = rows_on_side(a, chunk, kVisual), text = rows_on_side(a, chunk, kText);
+  const RowBits both = shared ? visual & text : 0;
+#pragma unroll 1
+  for (int role = 0; role < (both ? kBoth + 1 : kBoth); ++role) {
+    const Tensor& gradient = role == kText && !shared ? a.grad_t_l : a.grad_t_v;
+    const RowBits rows = role == kBoth ? both : of_side(role, visual, text) & ~both;
+    // The first role to write a gradient clears its padding.
+    RowBits padding = first_rows(least(chunk.end, gradient.rows) - chunk.begin) & ~(shared ? visual | text : rows);
+    if (shared && role != kVisual) padding = 0;
+    if (!gradient.present() || !(rows | padding)) continue;
+    Columns<P> to[Shape::kPacks];
+#pragma unroll
+    for (int j = 0; j < Shape::kPacks; ++j) to[j] = {gradient, chunk.group, chunk.begin, Shape::column(tile, j)};
+#pragma unroll 1
+    while (padding) {
+      const int row = take_row(padding);
+#pragma unroll
+      for (int j = 0; j < Shape::kPacks; ++j) to[j].store(row, P{});
+    }
+    if (!rows) continue;
+
+    const int first = role == kText ? kText : kVisual, last = role == kVisual ? kVisual : kText;
+    SideLines<Shape> lines;
+#pragma unroll 1
+    for (int side = first; side <= last; ++side) lines.add(a, chunk.sample, tile, side, side == first);
+    walk_chunk<Shape>(tokens_of(first, a), chunk, tile, rows,
+                      [&](const RowBatch<Shape>& batch) { store_token_gradients(batch, lines, gradient.width, to); });
+  }
+}
 
 }  // namespace
 
 void token_terms_forward(const TokenTermsForward& a, const Context& context) {
   const Launcher launcher(context);
-  with_real(a.t_v, [&](auto zero) {
-    using Real = decltype(zero);
-    const TokensForward<Real> form{
-        {{{{a.t_v}, a.mask_v}, {{a.t_l}, a.mask_l}}}, {a.stats_v, a.stats_l}, {a.mean_v, a.mean_l}};
-    launcher.launch(token_totals<Real>, {1, kTotalsThreads, sizeof(BlockReduce)}, a, find_moments(launcher, form));
+  with_chunk_shape(a, [&](auto shape) {
+    using Shape = decltype(shape);
+    using Real = typename Shape::Real;
+    ChunkPlan plan(launcher, a, shape);
+    const bool whole = !Shape::kNormalize && !a.cu_seqlens.present() && plan.chunks.rows <= kLongestChunk;
+    if (whole) plan.chunks = Chunks(a, kLongestChunk);
+    const int64_t samples = plan.chunks.samples, slots = whole ? 0 : plan.chunks.count() * kModalities;
+
+    TokenScratch scratch{};
+    Real* sums;
+    scratch.per_sample = whole ? plan.tiles : ceil_div(plan.width, kWarp);
+    std::tie(sums, scratch.chunk_rows, scratch.sample_rows, scratch.shares) =
+        launcher.scratch<Real, int, int64_t, Terms>(slots * kChunkSumsRows * plan.width, slots, samples * kModalities,
+                                                    samples * scratch.per_sample);
+    if (!whole) {
+      scratch.sums = {sums, a.stats_v.dtype, slots, kChunkSumsRows, plan.width, kChunkSumsRows * plan.width, plan.width, 1};
+    }
+    const Grid grid{plan.blocks(), plan.threads, sizeof(typename Shape::Memory)};
+    launcher.launch(sum_chunks<Shape>, grid, a, plan, scratch);
+    if (!whole) launcher.launch(join_chunks<Real>, {samples * scratch.per_sample, kWarp}, a, plan.chunks, scratch);
+    launcher.launch(token_totals<Real>, {1, kTotalsThreads, sizeof(BlockReduce)}, a, plan.chunks, scratch);
   });
 }
 
 void token_terms_backward(const TokenTermsBackward& a, const Context& context) {
   const Launcher launcher(context);
-  with_real(a.t_v, [&](auto zero) {
-    using Real = decltype(zero);
-    const BackwardForm<Real, 2, 1> tokens{{{{a.t_v}, a.mask_v}, {{a.t_l}, a.mask_l}}, {{a.grad_t_v}, {a.grad_t_l}}};
-    const TokensBackward<Real> form{tokens,
-                                    {a.grad_upper_v, a.grad_upper_l},
-                                    {a.grad_mean_v, a.grad_mean_l},
-                                    a.grad_skl,
-                                    a.scale,
-                                    {a.stats_v, a.stats_l}};
-    write_row_gradients(launcher, form);
+  with_chunk_shape(a, [&](auto shape) {
+    using Shape = decltype(shape);
+    const ChunkPlan plan(launcher, a, shape);
+    launcher.launch(token_gradients<Shape>, {plan.blocks(), plan.threads, sizeof(typename Shape::Memory)}, a, plan);
   });
 }
 

@@ -8,7 +8,7 @@ namespace cib::cuda {
 constexpr int kTotalsThreads = 512;
 
 struct Totals {
-  double* shares;   // [values, groups, per_group]; 0 for a group that does not count
+  double* shares;   // [groups, per_group]; 0 for a group that does not count
   int64_t* counts;  // [groups, sides]: real rows. A group counts if no side has 0.
   int64_t groups, per_group;
   int sides;

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from cibext.ops import _native, _registry
+from cibext.ops import _native, _plans, _spec
 
 from ..emulator import load
 
@@ -30,7 +30,8 @@ def device(request):
 @pytest.fixture
 def keep_nothing(monkeypatch):
     """Makes backward recompute pair-by-pair matrices, as it does for very many rows."""
-    monkeypatch.setattr(_registry, "KEEP_BYTES", 0)
+    monkeypatch.setattr(_spec, "KEEP_BYTES", 0)
+    monkeypatch.setattr(_plans.Direction, "cached_plan", _plans.Direction.plan)
 
 
 @pytest.fixture(autouse=True)

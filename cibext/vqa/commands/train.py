@@ -32,6 +32,7 @@ _CIB: dict[str, dict[str, Any]] = {
     "normalize": _SWITCH | {"help": "layer-normalise the tokens first"},
     "gather": _SWITCH | {"help": "take the critic's negatives from all processes"},
     "hidden_dim": {"type": COUNT, "help": "the critic's width (384)"},
+    "critic_embed": {"action": "store_false", "help": "leave out the two d-to-d layers before the critic"},
     "score_cap": {"type": AMOUNT, "help": "the limit of the critic's scores; 0 for none (10)"},
     "min_std": {"type": AMOUNT, "help": "for --pairing matched (0.01)"},
     "logvar_range": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH"), "help": "for --density learned (-4 4)"},

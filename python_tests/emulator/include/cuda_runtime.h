@@ -111,6 +111,7 @@ void __stwb(T* p, T value) {
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline float __uint_as_float(unsigned x) { return emulator::bit_cast<float>(x); }
 inline unsigned __float_as_uint(float x) { return emulator::bit_cast<unsigned>(x); }

@@ -1,0 +1,94 @@
+"""Every private name of torch that the package uses. `python_tests/test_torch_internals.py` checks each."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+_C: Any = torch._C
+
+below_autograd = _C._AutoDispatchBelowAutograd  # a context in which an op skips its autograd kernel
+any_requires_grad = _C._any_requires_grad
+in_transform = _C._are_functorch_transforms_active  # of torch.func
+any_autocast = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast  # a context, ten times cheaper than torch.autocast(enabled=False)
+assert_async = torch._assert_async
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_unobserved() -> bool:
+    """Whether no compiler, tracer, mode or transform is waiting to see the next op."""
+    return not (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or in_transform()
+        or _C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparations for torch.func, which cost as much as a small kernel."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def cuda_stream(device_index: int) -> int:
+    """The address of torch's current stream, without the making of a Stream object."""
+    return _C._cuda_getCurrentRawStream(device_index)
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, without a derivative."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Looking one up here is ten times cheaper than as an attribute."""
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters, likewise."""
+    return module._parameters
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_backward_pre_hooks
+        or _module._global_backward_hooks
+    )
+
+
+def is_untouched(module: nn.Module, kind: type) -> bool:
+    """Whether `module` is a `kind` with no hook or replaced forward of its own."""
+    return type(module) is kind and not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a wrapper that `torch.compile` made, or else `module`."""
+    return children(module).get("_orig_mod", module)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether nn.DataParallel made it."""
+    return getattr(module, "_is_replica", False)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules

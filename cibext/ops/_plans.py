@@ -1,0 +1,217 @@
+"""Runs one direction of an op. Arguments are checked and outputs laid out once for each new kind of call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cibext import _checks
+from cibext.ops._native import is_native
+from cibext.ops._spec import Arguments, Kernel, Layout, Slot, Spec, Values, gradient_names
+
+_MOST_PLANS = 512  # of one op and direction; more start the cache afresh
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_OPTIONS = frozenset({str, bool, int, float, tuple})
+_MOST_AXES = 3  # that a kernel takes
+
+Change = tuple[str, Callable[[Any], Any]]  # a value's name, and what to make of it
+
+
+@dataclass(slots=True)
+class Plan:
+    """All of a call that does not depend on its tensors' contents or addresses."""
+
+    device: torch.device
+    constants: Values
+    before: list[Change] = field(default_factory=list)
+    outputs: list[tuple[str, Slot]] = field(default_factory=list)
+    outputs_like: list[tuple[str, str]] = field(default_factory=list)  # a name, and that of a contiguous model
+    after: list[Change] = field(default_factory=list)
+
+
+def _signature(args: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that the checks and a plan can see of the arguments; None unless each is plain, and has memory."""
+    key: list[Any] = []
+    for x in args:
+        kind = type(x)
+        if x is None:
+            key.append(None)
+        elif kind in _PLAIN_TENSORS:
+            if x.is_neg() or not x.untyped_storage().data_ptr():
+                return None
+            key += x.shape, x.stride(), x.dtype, x.device
+        elif kind in _PLAIN_OPTIONS:
+            key += kind, x
+        else:
+            return None
+    return tuple(key)
+
+
+def _readable(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As the kernels read it: adjacent features, and float64 if any input is."""
+    if dtype is torch.float64:
+        x = x.double()
+    if x.dim() > _MOST_AXES:  # a one-element bias
+        return x.reshape(1)
+    return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
+
+
+def _restored(gradient: Tensor, like: Slot) -> Tensor:
+    return gradient.to(like.dtype).view(like.shape)
+
+
+def _stand_in(dtype: torch.dtype, device: torch.device, _: None = None) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+class Direction(ABC):
+    """The forward or the backward op, which takes the arguments `names`."""
+
+    def __init__(self, spec: Spec, names: tuple[str, ...], kernel: Kernel) -> None:
+        self.spec, self.names, self._kernel = spec, names, kernel
+        self._checked = itemgetter(*[i for i, name in enumerate(names) if name not in spec.unchecked])
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+
+    def cached_plan(self, args: Sequence[Any]) -> Plan | None:
+        """None for arguments that need the dispatcher, or that are not even tensors and options."""
+        try:
+            key = _signature(self._checked(args))
+            plan = self.plans.get(key)  # type: ignore[arg-type]
+        except (RuntimeError, TypeError):  # a tensor without strides or storage; an option without a hash
+            return None
+        if plan is None and key is not None:
+            plan = self.plan(args)
+            if not is_native(plan.device):
+                return None
+            if len(self.plans) >= _MOST_PLANS:
+                self.plans.clear()
+            self.plans[key] = plan
+        return plan
+
+    def plan(self, args: Sequence[Any]) -> Plan:
+        given = self._by_name(args)
+        layout = self._layout(given)
+        for name, x in vars(given).items():
+            if isinstance(x, Tensor) and x.untyped_storage().nbytes() == 0 and x.numel():
+                raise ValueError(
+                    f"{name} has no memory: its storage was freed, as FSDP does outside a module's forward"
+                )
+        plan = Plan(given.device, self.spec.constants(given))
+        for name in self.spec.input_names + gradient_names(self.spec.results):
+            x = getattr(given, name, None)
+            if x is not None and (
+                x.dim() > _MOST_AXES
+                or not (x.is_contiguous() or x.stride(-1) == 1)
+                or (given.dtype is torch.float64 and x.dtype is not torch.float64)
+            ):
+                plan.before.append((name, partial(_readable, dtype=given.dtype)))
+        self._complete(plan, given, layout)
+        return plan
+
+    def run(self, plan: Plan, args: Sequence[Any]) -> Values:
+        values = dict(zip(self.names, args), **plan.constants)  # noqa: B905 (args may end with the plan)
+        device = plan.device
+        for name, change in plan.before:
+            values[name] = change(values[name])
+        for name, (shape, dtype) in plan.outputs:
+            values[name] = torch.empty(shape, dtype=dtype, device=device)
+        for name, model in plan.outputs_like:
+            values[name] = torch.empty_like(values[model])
+        self._kernel(values, device)
+        for name, change in plan.after:
+            values[name] = change(values[name])
+        return values
+
+    def _by_name(self, args: Sequence[Any]) -> Arguments:
+        return Arguments(**dict(zip(self.names, args, strict=True)))
+
+    def _layout(self, given: Arguments) -> Layout:
+        """Checks the forward arguments, and adds `dtype` and `device` to them."""
+        self.spec.check(*[getattr(given, name) for name in self.spec.argument_names])
+        inputs = [getattr(given, name) for name in self.spec.input_names]
+        given.dtype, given.device = _checks.result_dtype(*inputs), inputs[0].device
+        return self.spec.layout(given)
+
+    @abstractmethod
+    def _complete(self, plan: Plan, given: Arguments, layout: Layout) -> None: ...
+
+    @abstractmethod
+    def outputs(self, values: Values) -> Any:
+        """What the registered op returns."""
+
+    @abstractmethod
+    def fake(self, args: Sequence[Any]) -> Any:
+        """The same, uninitialised."""
+
+
+class Forward(Direction):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec, spec.argument_names, spec.forward)
+        self._outputs = itemgetter(*spec.output_names)
+
+    def _complete(self, plan: Plan, given: Arguments, layout: Layout) -> None:
+        for name, slot in layout.items():
+            if slot is None:
+                plan.constants[name] = None
+                plan.after.append((name, partial(_stand_in, given.dtype, given.device)))
+            elif name not in self.spec.made_by_kernels:
+                plan.outputs.append((name, slot))
+
+    def outputs(self, values: Values) -> Any:
+        return self._outputs(values)
+
+    def fake(self, args: Sequence[Any]) -> Any:
+        given = self._by_name(args)
+        slots = {name: slot or Slot((0,), given.dtype) for name, slot in self._layout(given).items()}
+        return self._outputs({name: args[0].new_empty(shape, dtype=dtype) for name, (shape, dtype) in slots.items()})
+
+
+class Backward(Direction):
+    """Takes the results' gradients, the forward arguments, the state, and which inputs are `needed`."""
+
+    def __init__(self, spec: Spec) -> None:
+        names = (*gradient_names(spec.results), *spec.argument_names, *spec.state, "needed")
+        super().__init__(spec, names, spec.backward)
+        self.gradients = itemgetter(*gradient_names(spec.input_names))
+
+    def _complete(self, plan: Plan, given: Arguments, layout: Layout) -> None:
+        spec = self.spec
+        for name, output in zip(gradient_names(spec.results) + spec.state, spec.results + spec.state, strict=True):
+            x, slot = getattr(given, name), layout[output]
+            if slot is None:
+                plan.constants[name] = None
+            elif x is not None and (Slot(x.shape, x.dtype) != slot or x.device != given.device):
+                raise ValueError(
+                    f"{name} must be {slot.dtype} of shape {list(slot.shape)} on {given.device}, as forward made it"
+                )
+            elif name == output and not x.is_contiguous():
+                plan.before.append((name, Tensor.contiguous))
+        changed = dict(plan.before)
+        for name, gradient, needed in zip(
+            spec.input_names, gradient_names(spec.input_names), given.needed, strict=True
+        ):
+            x = getattr(given, name)
+            if not needed:
+                plan.constants[gradient] = None
+            elif gradient in spec.made_by_kernels:
+                plan.constants[gradient] = True  # wanted
+            elif name not in changed and x.is_contiguous():
+                plan.outputs_like.append((gradient, name))
+            else:
+                dtype = torch.float64 if given.dtype is torch.float64 else x.dtype
+                plan.outputs.append((gradient, Slot(x.shape[-_MOST_AXES:], dtype)))
+                if dtype is not x.dtype or x.dim() > _MOST_AXES:
+                    plan.after.append((gradient, partial(_restored, like=Slot(x.shape, x.dtype))))
+
+    def outputs(self, values: Values) -> list[Tensor]:
+        return [gradient for gradient in self.gradients(values) if gradient is not None]
+
+    def fake(self, args: Sequence[Any]) -> list[Tensor]:
+        given = self._by_name(args)
+        inputs = [getattr(given, name) for name, need in zip(self.spec.input_names, given.needed, strict=True) if need]
+        return [torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs]

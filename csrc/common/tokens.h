@@ -1,0 +1,221 @@
+// The maths of the token terms, and how both back ends cut the tokens up.
+//
+// The default loss needs each sample's token mean m and total variance V on both sides: upper = V, and
+// skl = (V_v + V_l + |m_v - m_l|^2) / 2. Forward, each chunk of a sample's rows is summed around its own first real
+// row, and the chunks are joined in order. Backward, a token's gradient is a line in the token, the same for the whole
+// side. With `normalize`, a row is layer-normalised as it is read, in both directions, so nothing is kept per row.
+#pragma once
+
+#include <cmath>
+
+#include "common/gaussian.h"
+
+namespace cib {
+
+enum Modality : int { kVisual, kText, kModalities };
+
+// Where one sequence holds both sides, a row may be on both.
+constexpr int kBoth = kModalities;
+
+template <class T>
+CIB_INLINE const T& of_side(int side, const T& visual, const T& text) {
+  return side == kVisual ? visual : text;
+}
+
+template <class Args>
+CIB_INLINE const Tensor& tokens_of(int side, const Args& args) {
+  return side == kText && args.t_l.present() ? args.t_l : args.t_v;
+}
+
+template <class Args>
+CIB_INLINE bool equal_widths(const Args& args) {
+  return args.t_v.width == tokens_of(kText, args).width;
+}
+
+// Rows [begin, end) of a group. Those from `real_end` on come after the last packed sample.
+struct Chunk {
+  int64_t sample, group, begin, end, real_end;
+};
+
+// Each group's rows, cut at every multiple of `length` and between packed samples. The number of chunks follows from
+// the shapes alone, so some are empty. Whatever cu_seqlens holds, every chunk lies inside the tokens.
+struct Chunks {
+  Tensor cu_seqlens;
+  int64_t samples, rows, length, per_group;
+
+  template <class Args>
+  Chunks(const Args& args, int64_t chunk_length)
+      : cu_seqlens(args.cu_seqlens),
+        samples(args.stats_v.groups),
+        rows(args.t_v.rows > tokens_of(kText, args).rows ? args.t_v.rows : tokens_of(kText, args).rows),
+        length(chunk_length),
+        per_group(rows > length ? ceil_div(rows, length) : 1) {}
+
+  CIB_INLINE int64_t count() const { return packed() ? samples + rows / length : samples * per_group; }
+
+  // A sample's chunks are those from its first to the next sample's.
+  CIB_INLINE int64_t first_of(int64_t sample) const {
+    return packed() ? sample + start(sample) / length : sample * per_group;
+  }
+
+  CIB_INLINE Chunk operator[](int64_t index) const {
+    if (!packed()) {
+      const int64_t sample = index / per_group, begin = (index - sample * per_group) * length;
+      const int64_t end = least(begin + length, rows);
+      return {sample, sample, begin, end, end};
+    }
+    int64_t sample = 0;
+    for (int64_t after = samples; after - sample > 1;) {
+      const int64_t middle = (sample + after) / 2;
+      (first_of(middle) <= index ? sample : after) = middle;
+    }
+    const int64_t cut = (index - sample) * length, end = least(cut + length, start(sample + 1));
+    return {sample, 0, cut > start(sample) ? cut : start(sample), end, least(end, boundary(sample + 1))};
+  }
+
+  // Whether cu_seqlens starts at 0, does not fall and stays inside the tokens, as far as this sample shows.
+  CIB_INLINE bool well_formed(int64_t sample) const {
+    if (!packed()) return true;
+    const int64_t begin = integer(cu_seqlens, 0, sample), end = integer(cu_seqlens, 0, sample + 1);
+    return (sample > 0 || begin == 0) && begin <= end && end <= rows;
+  }
+
+ private:
+  CIB_INLINE bool packed() const { return cu_seqlens.present(); }
+
+  CIB_INLINE int64_t boundary(int64_t sample) const {
+    const int64_t row = integer(cu_seqlens, 0, sample);
+    return row < 0 ? 0 : least(row, rows);
+  }
+
+  CIB_INLINE int64_t start(int64_t sample) const {
+    return sample == 0 ? 0 : sample == samples ? rows : boundary(sample);
+  }
+};
+
+// Layer normalisation of one row, from the sums of x - shift and of its square. The shift starts at 0, which suits
+// most rows. One whose mean exceeds its spread would cancel, and is summed again around that mean.
+template <class T>
+struct RowNorm {
+  T shift = 0, remainder = 0, inverse_std = 1;
+
+  // Returns false if the row must be summed again, after `recentre`.
+  CIB_INLINE bool measure(T sum, T squares, int64_t width) {
+    constexpr T kEpsilon = T(1e-5);  // torch's
+    remainder = sum / T(width);
+    const T variance = squares / T(width) - remainder * remainder;
+    inverse_std = 1 / std::sqrt((variance < 0 ? 0 : variance) + kEpsilon);
+    return !(remainder * remainder > variance);
+  }
+
+  CIB_INLINE void recentre() { shift += remainder; }
+
+  template <class V>
+  CIB_INLINE V operator()(V x) const {
+    return ((x - shift) - remainder) * inverse_std;
+  }
+
+  // The gradient of x, from that of y = (*this)(x) and the row's means of it and of its product with y.
+  template <class V>
+  CIB_INLINE V gradient(V y, V grad_y, T mean_grad, T mean_product) const {
+    return ((grad_y - mean_grad) - y * mean_product) * inverse_std;
+  }
+};
+
+// A chunk's sums of x - shift and of its square, for each feature.
+template <class V>
+struct ChunkSums {
+  V shift, sum, squares;
+
+  CIB_INLINE void add(V x) {
+    const V c = x - shift;
+    sum += c;
+    squares += c * c;
+  }
+};
+
+// The mean and variance of each feature over the chunks added so far; 0 before the first.
+template <class V, class T>
+struct TokenMoments {
+  Mean<V> mean{};
+  V squares{};  // around the mean
+  int64_t count = 0;
+
+  CIB_INLINE void add(const ChunkSums<V>& chunk, int64_t rows) {
+    if (rows == 0) return;
+    if (count == 0) mean.shift = chunk.shift;
+    const T share = T(rows) / T(count + rows);
+    const V offset = chunk.sum * (1 / T(rows)), gap = Mean<V>{chunk.shift, offset}.minus(mean);
+    squares += (chunk.squares - offset * chunk.sum) + gap * (gap * (T(count) * share));
+    // The shift follows the mean, so that the remainder keeps its digits.
+    const V remainder = mean.remainder + gap * share, shift = mean.shift + remainder;
+    mean = {shift, remainder - (shift - mean.shift)};
+    count += rows;
+  }
+
+  CIB_INLINE V variance() const { return squares * (1 / T(count ? count : 1)); }
+
+  // This feature's part of skl.
+  CIB_INLINE V divergence(const TokenMoments& other) const {
+    const V gap = mean.minus(other.mean);
+    return T(0.5) * (variance() + other.variance() + gap * gap);
+  }
+};
+
+// The weight of each of a side's real rows in its sample's mean, in the upper bound and in skl.
+template <class T>
+struct RowWeights {
+  T in_mean, in_upper, in_skl;
+
+  // The last two arguments are the weights of the whole sample.
+  static CIB_INLINE RowWeights of(int64_t rows, double sample_in_upper, double sample_in_skl) {
+    const double row = rows > 0 ? 1 / static_cast<double>(rows) : 0;
+    return {T(row), T(row * sample_in_upper), T(row * sample_in_skl)};
+  }
+
+  static CIB_INLINE RowWeights& at(const Tensor& scale, int64_t sample, int side) {
+    return elements<RowWeights>(scale)[sample * kModalities + side];
+  }
+};
+
+// The gradient of a token x is slope (x - shift) + offset. The slope is the same for every feature.
+template <class V>
+struct Line {
+  V shift, offset;
+
+  template <class T>
+  CIB_INLINE V operator()(T slope, V x) const {
+    return slope * (x - shift) + offset;
+  }
+
+  // For a row on both sides, whose slope is the sum of theirs.
+  template <class T>
+  CIB_INLINE void add(T other_slope, const Line& other) {
+    offset += other(other_slope, shift);
+  }
+};
+
+// What the upstream gradients ask of each real row of one side of a sample.
+template <class T>
+struct Pull {
+  T slope, on_gap, on_mean;
+
+  CIB_INLINE Pull(const TokenTermsBackward& args, int64_t sample, int side) {
+    const RowWeights<T> weights = RowWeights<T>::at(args.scale, sample, side);
+    const T grad_upper = upstream(of_side(side, args.grad_upper_v, args.grad_upper_l), args.grad_loss, T(args.beta));
+    on_gap = weights.in_skl != 0 ? weights.in_skl * upstream(args.grad_skl, args.grad_loss, T(args.beta)) : 0;
+    on_mean = weights.in_mean;
+    slope = on_gap + 2 * weights.in_upper * grad_upper;
+  }
+
+  // Whether `line` reads the other side's mean.
+  CIB_INLINE bool compares() const { return on_gap != 0; }
+
+  template <class V>
+  CIB_INLINE Line<V> line(const Mean<V>& own, const Mean<V>& other, V grad_mean) const {
+    const V offset = on_mean * grad_mean - slope * own.remainder;
+    return {own.shift, compares() ? offset + on_gap * own.minus(other) : offset};
+  }
+};
+
+}  // namespace cib
