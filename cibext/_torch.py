@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn.modules import module as _module
 
 _C: Any = torch._C
@@ -17,6 +18,9 @@ in_transform = _C._are_functorch_transforms_active  # of torch.func
 any_autocast = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast  # a context, ten times cheaper than torch.autocast(enabled=False)
 assert_async = torch._assert_async
+_dispatch_modes = _C._len_torch_dispatch_stack
+_in_function_mode = _C._is_torch_function_mode_enabled
+_in_jit_trace = _C._is_tracing
 
 
 def in_forward_mode() -> bool:
@@ -26,11 +30,11 @@ def in_forward_mode() -> bool:
 def is_unobserved() -> bool:
     """Whether no compiler, tracer, mode or transform is waiting to see the next op."""
     return not (
-        torch.compiler.is_compiling()
-        or _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
+        is_compiling()
+        or _dispatch_modes()
+        or _in_function_mode()
         or in_transform()
-        or _C._is_tracing()
+        or _in_jit_trace()
         or forward_ad._current_level >= 0
     )
 

@@ -1,84 +1,65 @@
 // The pybind11 module. Each back end is a submodule with one function per kernel, called as
-// kernel(values, threads, device, stream, allocate). `values` maps the name of each member of the kernel's struct to a
-// torch tensor, None or an option, and may hold other names too. Tensors are read through their Python attributes.
+// kernel(values, threads, device, stream, allocate). `values` maps the name of each member of the kernel's struct to an
+// option, None, a torch tensor, or (offset in bytes, model) for a tensor like `model` inside values["workspace"].
+// values["layouts"] is a dict that all calls with the same shapes, strides and dtypes share. The first of them leaves
+// its struct there, so that the others need read only addresses.
 #include <pthread.h>
 #include <pybind11/pybind11.h>
 
-#include <algorithm>
-#include <map>
-#include <sstream>
-#include <string>
+#include <cstring>
 #include <vector>
 
 #include "common/kernels.h"
-
-namespace py = pybind11;
+#include "python_tensors.h"
 
 namespace {
 
 // The parent's OpenMP threads do not exist in a forked child, which would wait for them for ever.
 bool forked = false;
 
-py::object owned(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// Interned strings and torch's dtypes live as long as the process, so plain pointers to them are kept.
-PyObject* intern(const std::string& name) { return owned(PyUnicode_InternFromString(name.c_str())).release().ptr(); }
-
-std::vector<PyObject*> intern_all(std::string names) {
-  std::replace(names.begin(), names.end(), ',', ' ');
-  std::vector<PyObject*> result;
-  std::istringstream words(names);
-  for (std::string name; words >> name;) result.push_back(intern(name));
-  return result;
-}
-
-cib::DType dtype_of(py::handle dtype) {
-  using cib::DType;
-  static const std::map<std::string, DType> by_name = {
-      {"torch.float16", DType::F16}, {"torch.bfloat16", DType::BF16}, {"torch.float32", DType::F32},
-      {"torch.float64", DType::F64}, {"torch.bool", DType::I8},       {"torch.int8", DType::I8},
-      {"torch.uint8", DType::I8},    {"torch.int16", DType::I16},     {"torch.uint16", DType::I16},
-      {"torch.int32", DType::I32},   {"torch.uint32", DType::I32},    {"torch.int64", DType::I64},
-      {"torch.uint64", DType::I64}};
-  static std::map<PyObject*, DType> seen;
-  const auto found = seen.find(dtype.ptr());
-  if (found != seen.end()) return found->second;
-  const DType result = by_name.at(py::str(dtype));
-  return seen[dtype.ptr()] = result;
-}
-
-void* address_of(py::handle tensor) {
-  static PyObject* const data_ptr = intern("data_ptr");
-  return PyLong_AsVoidPtr(owned(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr)).ptr());
-}
-
-void read(py::handle value, cib::Tensor& tensor) {
-  static PyObject *const dtype = intern("dtype"), *const shape = intern("shape"), *const stride = intern("stride");
-  if (value.is_none()) return void(tensor = {nullptr, cib::DType::Absent, 1, 1, 1, 0, 0, 0});
-  const py::tuple sizes = owned(PyObject_GetAttr(value.ptr(), shape));
-  const py::tuple strides = owned(PyObject_CallMethodNoArgs(value.ptr(), stride));
-  if (sizes.size() > 3) throw py::value_error("a kernel takes tensors of at most three axes");
-  const auto from_end = [](const py::tuple& axes, size_t back, int64_t missing) -> int64_t {
-    return back <= axes.size() ? PyLong_AsLongLong(PyTuple_GET_ITEM(axes.ptr(), axes.size() - back)) : missing;
-  };
-  tensor.data = address_of(value);
-  tensor.dtype = dtype_of(owned(PyObject_GetAttr(value.ptr(), dtype)));
-  tensor.groups = from_end(sizes, 3, 1), tensor.group_stride = from_end(strides, 3, 0);
-  tensor.rows = from_end(sizes, 2, 1), tensor.row_stride = from_end(strides, 2, 0);
-  tensor.width = from_end(sizes, 1, 1), tensor.step = from_end(strides, 1, 0);
-}
-
 void read(py::handle value, bool& option) { option = value.cast<bool>(); }
 void read(py::handle value, double& option) { option = value.cast<double>(); }
 void read(py::handle value, cib::Bound& option) { option = static_cast<cib::Bound>(value.cast<int>()); }
 
-template <class Members>
-void read_all(const py::dict& values, const std::vector<PyObject*>& names, Members members) {
+// Calls f(name, member) for each of a struct's members.
+template <class Members, class F>
+void for_each(const std::vector<PyObject*>& names, Members members, F f) {
   [[maybe_unused]] auto name = names.begin();
-  std::apply([&](auto&... member) { (read(values[py::handle(*name++)], member), ...); }, members);
+  std::apply([&](auto&... member) { (f(*name++, member), ...); }, members);
+}
+
+py::handle find(const py::dict& values, PyObject* name) {
+  PyObject* const value = PyDict_GetItemWithError(values.ptr(), name);
+  if (!value) throw py::key_error(py::str(name));
+  return value;
+}
+
+template <class Args>
+Args read_args(const py::dict& values) {
+  static const auto tensors = intern_all(Args::kTensorNames), options = intern_all(Args::kOptionNames);
+  static PyObject *const key = intern(Args::kTensorNames), *const layouts = intern("layouts");
+  static PyObject* const workspace = intern("workspace");
+  const auto known = py::reinterpret_borrow<py::dict>(find(values, layouts));
+  Args args;
+  if (PyObject* const earlier = PyDict_GetItemWithError(known.ptr(), key)) {
+    std::memcpy(&args, PyBytes_AS_STRING(earlier), sizeof args);
+  } else {
+    for_each(tensors, args.tensors(), [&](PyObject* name, cib::Tensor& tensor) {
+      const py::handle value = find(values, name);
+      tensor = layout_of(PyTuple_Check(value.ptr()) ? PyTuple_GET_ITEM(value.ptr(), 1) : value.ptr());
+    });
+    known[py::handle(key)] = py::bytes(reinterpret_cast<const char*>(&args), sizeof args);
+  }
+  char* base = nullptr;
+  for_each(tensors, args.tensors(), [&](PyObject* name, cib::Tensor& tensor) {
+    if (!tensor.present()) return;
+    const py::handle value = find(values, name);
+    if (!PyTuple_Check(value.ptr())) return void(tensor.data = address_of(value));
+    if (!base) base = static_cast<char*>(address_of(find(values, workspace)));
+    tensor.data = base + PyLong_AsSsize_t(PyTuple_GET_ITEM(value.ptr(), 0));
+  });
+  for_each(options, args.options(), [&](PyObject* name, auto& option) { read(find(values, name), option); });
+  return args;
 }
 
 // `allocate(bytes)` returns a tensor, which is kept until the kernel call returns.
@@ -95,11 +76,8 @@ struct Allocations {
 // CPU kernels run without the GIL. CUDA launchers return at once, and keep it for `allocate`.
 template <class Args>
 void define(py::module_& backend, const char* name, void (*kernel)(const Args&, const cib::Context&)) {
-  backend.def(name, [kernel, tensors = intern_all(Args::kTensorNames), options = intern_all(Args::kOptionNames)](
-                        const py::dict& values, int threads, int device, uintptr_t stream, py::handle allocate) {
-    Args args;
-    read_all(values, tensors, args.tensors());
-    read_all(values, options, args.options());
+  backend.def(name, [kernel](const py::dict& values, int threads, int device, uintptr_t stream, py::handle allocate) {
+    const Args args = read_args<Args>(values);
     Allocations scratch{allocate, {}};
     const cib::Context context{forked ? 1 : threads, device, reinterpret_cast<void*>(stream), scratch.take, &scratch};
     if (!allocate.is_none()) return kernel(args, context);
@@ -123,6 +101,7 @@ PYBIND11_MODULE(_emulated, m) {
 #else
 PYBIND11_MODULE(_C, m) {
   CIB_DEFINE_BACKEND(baseline)
+  m.def("signature", signature);
   m.attr("cuda_archs") = CIBEXT_CUDA_ARCHS;
   m.attr("cuda_version") = CIBEXT_CUDA_VERSION;
   m.attr("compiler") = CIBEXT_COMPILER;

@@ -136,7 +136,7 @@ class Critic(nn.Module):
         wrapper or a parametrisation is in place, or the bound has state or gathers.
         """
         layers = _torch.children(self)
-        if "average" in layers or self.gather or not _torch.is_untouched(self, Critic) or _torch.has_global_hooks():
+        if "average" in layers or self.gather or _torch.has_global_hooks():
             return None
         embeds = "embed_v" in layers and "embed_l" in layers
         found: list[Any] = [] if embeds else [None, None] * len(_EMBEDDINGS)

@@ -248,11 +248,11 @@ class CIBLoss(Estimator):
         """The critic's, if the whole loss can be one op. The compiler gets the parts, so that beta may vary."""
         if torch.compiler.is_compiling() or type(self.beta) not in (float, int):
             return None
-        critic, dtype, device = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l), t_v.device
+        critic, dtype = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l)
         too_wide = self.normalize and self.visual_dim > widest_normalised(dtype)
-        if too_wide or type(critic) is not Critic or not is_native(device):
+        if too_wide or not _torch.is_untouched(critic, Critic) or not is_native(t_v):
             return None
-        return critic.fusable_parameters(dtype, device)
+        return critic.fusable_parameters(dtype, t_v.device)
 
     def _total(
         self,

@@ -36,8 +36,9 @@ def gradients(grad: Tensor, rows: Tensor, weight: Tensor, needed: Sequence[Any])
     for_rows, for_weight, for_bias = needed
     grad_bias = grad.sum(0) if for_bias else None
     if _suits_onednn(rows, weight) and not torch.is_grad_enabled():  # the oneDNN op has no derivative
+        # On an operand with gaps between its rows, oneDNN is a hundred times slower.
         grad_rows = _torch.onednn_linear(grad, weight.T, None) if for_rows else None
-        return grad_rows, _torch.onednn_linear(grad.T, rows.T, None) if for_weight else None, grad_bias
+        return grad_rows, _torch.onednn_linear(grad.T, rows.contiguous().T, None) if for_weight else None, grad_bias
     return grad.mm(weight) if for_rows else None, grad.T.mm(rows) if for_weight else None, grad_bias
 
 

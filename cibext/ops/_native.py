@@ -22,6 +22,7 @@ except ModuleNotFoundError as error:
 _CPU = torch.device("cpu")
 _LEAST_CAPABILITY = (7, 0)  # as in cmake/Cuda.cmake
 
+signature = _C.signature
 AMD: bool = getattr(_C, "amd", False)
 CPU_ISAS = [name for name in ("baseline", "avx2", "avx512") if hasattr(_C, name)]
 _cpu_isa = os.environ.get("CIBEXT_CPU_ISA", "").strip().lower() or CPU_ISAS[-1]
@@ -57,8 +58,8 @@ def emulate(module: ModuleType) -> None:
     _emulator = module.cuda
 
 
-def is_native(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda")
+def is_native(x: torch.Tensor) -> bool:
+    return x.is_cpu or x.is_cuda
 
 
 @functools.cache

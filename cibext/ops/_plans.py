@@ -1,5 +1,6 @@
 """Runs one direction of an op. Arguments are checked and outputs laid out once for each new kind of call."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +9,15 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from cibext import _checks
-from cibext.ops._native import is_native
+from cibext.ops._native import is_native, signature
 from cibext.ops._spec import Arguments, Kernel, Layout, Slot, Spec, Values, gradient_names
 
 _MOST_PLANS = 512  # of one op and direction; more start the cache afresh
-_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
-_PLAIN_OPTIONS = frozenset({str, bool, int, float, tuple})
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_ALIGNMENT = 64  # bytes
 _MOST_AXES = 3  # that a kernel takes
 
 Change = tuple[str, Callable[[Any], Any]]  # a value's name, and what to make of it
@@ -29,27 +30,8 @@ class Plan:
     device: torch.device
     constants: Values
     before: list[Change] = field(default_factory=list)
-    outputs: list[tuple[str, Slot]] = field(default_factory=list)
-    outputs_like: list[tuple[str, str]] = field(default_factory=list)  # a name, and that of a contiguous model
+    outputs: list[tuple[str, Tensor]] = field(default_factory=list)  # a name, and a `_model`
     after: list[Change] = field(default_factory=list)
-
-
-def _signature(args: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that the checks and a plan can see of the arguments; None unless each is plain, and has memory."""
-    key: list[Any] = []
-    for x in args:
-        kind = type(x)
-        if x is None:
-            key.append(None)
-        elif kind in _PLAIN_TENSORS:
-            if x.is_neg() or not x.untyped_storage().data_ptr():
-                return None
-            key += x.shape, x.stride(), x.dtype, x.device
-        elif kind in _PLAIN_OPTIONS:
-            key += kind, x
-        else:
-            return None
-    return tuple(key)
 
 
 def _readable(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,6 +41,13 @@ def _readable(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dim() > _MOST_AXES:  # a one-element bias
         return x.reshape(1)
     return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
+
+
+def _model(slot: Slot, device: torch.device) -> Tensor:
+    """A tensor without memory, for `empty_like`, which takes half the time of `empty`."""
+    model = torch.empty(slot.shape, dtype=slot.dtype, device=device)
+    model.untyped_storage().resize_(0)
+    return model
 
 
 def _restored(gradient: Tensor, like: Slot) -> Tensor:
@@ -75,33 +64,37 @@ class Direction(ABC):
     def __init__(self, spec: Spec, names: tuple[str, ...], kernel: Kernel) -> None:
         self.spec, self.names, self._kernel = spec, names, kernel
         self._checked = itemgetter(*[i for i, name in enumerate(names) if name not in spec.unchecked])
-        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self._first_input = names.index(spec.input_names[0])
+        self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def cached_plan(self, args: Sequence[Any]) -> Plan | None:
         """None for arguments that need the dispatcher, or that are not even tensors and options."""
         try:
-            key = _signature(self._checked(args))
-            plan = self.plans.get(key)  # type: ignore[arg-type]
+            key = signature(self._checked(args), _PLAIN_TENSORS)
+            plan = self._plans.get(key)
         except (RuntimeError, TypeError):  # a tensor without strides or storage; an option without a hash
             return None
         if plan is None and key is not None:
-            plan = self.plan(args)
-            if not is_native(plan.device):
+            first = args[self._first_input]
+            if not (isinstance(first, Tensor) and is_native(first)):
                 return None
-            if len(self.plans) >= _MOST_PLANS:
-                self.plans.clear()
-            self.plans[key] = plan
+            plan = self.plan(args)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
         return plan
 
     def plan(self, args: Sequence[Any]) -> Plan:
         given = self._by_name(args)
-        layout = self._layout(given)
+        layout, regions = self._layout(given)
         for name, x in vars(given).items():
             if isinstance(x, Tensor) and x.untyped_storage().nbytes() == 0 and x.numel():
                 raise ValueError(
                     f"{name} has no memory: its storage was freed, as FSDP does outside a module's forward"
                 )
-        plan = Plan(given.device, self.spec.constants(given))
+        plan = Plan(given.device, self.spec.constants(given) | {"layouts": {}})
+        for name, (offset, slot) in regions.items():
+            plan.constants[name] = None if slot is None else (offset, _model(slot, given.device))
         for name in self.spec.input_names + gradient_names(self.spec.results):
             x = getattr(given, name, None)
             if x is not None and (
@@ -114,15 +107,13 @@ class Direction(ABC):
         return plan
 
     def run(self, plan: Plan, args: Sequence[Any]) -> Values:
-        values = dict(zip(self.names, args), **plan.constants)  # noqa: B905 (args may end with the plan)
-        device = plan.device
+        values = dict(zip(self.names, args))  # noqa: B905 (the arguments may end with the plan)
+        values.update(plan.constants)
         for name, change in plan.before:
             values[name] = change(values[name])
-        for name, (shape, dtype) in plan.outputs:
-            values[name] = torch.empty(shape, dtype=dtype, device=device)
-        for name, model in plan.outputs_like:
-            values[name] = torch.empty_like(values[model])
-        self._kernel(values, device)
+        for name, model in plan.outputs:
+            values[name] = empty_like(model)
+        self._kernel(values, plan.device)
         for name, change in plan.after:
             values[name] = change(values[name])
         return values
@@ -130,12 +121,22 @@ class Direction(ABC):
     def _by_name(self, args: Sequence[Any]) -> Arguments:
         return Arguments(**dict(zip(self.names, args, strict=True)))
 
-    def _layout(self, given: Arguments) -> Layout:
-        """Checks the forward arguments, and adds `dtype` and `device` to them."""
+    def _layout(self, given: Arguments) -> tuple[Layout, dict[str, tuple[int, Slot | None]]]:
+        """The outputs, and where each tensor starts in the workspace.
+
+        Checks the forward arguments, and adds `dtype` and `device` to them.
+        """
         self.spec.check(*[getattr(given, name) for name in self.spec.argument_names])
         inputs = [getattr(given, name) for name in self.spec.input_names]
         given.dtype, given.device = _checks.result_dtype(*inputs), inputs[0].device
-        return self.spec.layout(given)
+        layout, regions, end = self.spec.layout(given), {}, 0
+        for name in self.spec.in_workspace:
+            regions[name] = end, (slot := layout.pop(name))
+            if slot is not None:
+                end += (math.prod(slot.shape) * slot.dtype.itemsize + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        if regions:
+            layout["workspace"] = Slot((end,), torch.uint8)
+        return layout, regions
 
     @abstractmethod
     def _complete(self, plan: Plan, given: Arguments, layout: Layout) -> None: ...
@@ -160,14 +161,14 @@ class Forward(Direction):
                 plan.constants[name] = None
                 plan.after.append((name, partial(_stand_in, given.dtype, given.device)))
             elif name not in self.spec.made_by_kernels:
-                plan.outputs.append((name, slot))
+                plan.outputs.append((name, _model(slot, given.device)))
 
     def outputs(self, values: Values) -> Any:
         return self._outputs(values)
 
     def fake(self, args: Sequence[Any]) -> Any:
         given = self._by_name(args)
-        slots = {name: slot or Slot((0,), given.dtype) for name, slot in self._layout(given).items()}
+        slots = {name: slot or Slot((0,), given.dtype) for name, slot in self._layout(given)[0].items()}
         return self._outputs({name: args[0].new_empty(shape, dtype=dtype) for name, (shape, dtype) in slots.items()})
 
 
@@ -191,7 +192,6 @@ class Backward(Direction):
                 )
             elif name == output and not x.is_contiguous():
                 plan.before.append((name, Tensor.contiguous))
-        changed = dict(plan.before)
         for name, gradient, needed in zip(
             spec.input_names, gradient_names(spec.input_names), given.needed, strict=True
         ):
@@ -200,11 +200,9 @@ class Backward(Direction):
                 plan.constants[gradient] = None
             elif gradient in spec.made_by_kernels:
                 plan.constants[gradient] = True  # wanted
-            elif name not in changed and x.is_contiguous():
-                plan.outputs_like.append((gradient, name))
             else:
                 dtype = torch.float64 if given.dtype is torch.float64 else x.dtype
-                plan.outputs.append((gradient, Slot(x.shape[-_MOST_AXES:], dtype)))
+                plan.outputs.append((gradient, _model(Slot(x.shape[-_MOST_AXES:], dtype), given.device)))
                 if dtype is not x.dtype or x.dim() > _MOST_AXES:
                     plan.after.append((gradient, partial(_restored, like=Slot(x.shape, x.dtype))))
 

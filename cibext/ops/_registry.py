@@ -92,23 +92,23 @@ def define(spec: Spec) -> Callable[..., Any]:
     result_count, public_count = len(spec.results), len(spec.results + spec.flags)
     argument_names, public_values = spec.argument_names, itemgetter(*spec.results, *spec.flags)
 
-    def remember(ctx: Any, args: Sequence[Any], state: Sequence[Tensor]) -> None:
+    def direct_forward(ctx: Any, *args: Any) -> Any:
+        """The last argument is the plan."""
+        values = forward.run(args[-1], args)
         ctx.options = args[tensor_count:argument_count]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*args[:tensor_count], *state)
-
-    def direct_forward(ctx: Any, *args_and_plan: Any) -> Any:
-        values = forward.run(args_and_plan[-1], args_and_plan)
-        remember(ctx, args_and_plan, [values[name] for name in spec.state])
+        ctx.save_for_backward(*args[:tensor_count], *map(values.__getitem__, spec.state))
         return public_values(values)
 
     def dispatched_forward(ctx: Any, *args: Any) -> Any:
         with _torch.below_autograd():
             outputs = forward_op(*args)
+        ctx.options = args[tensor_count:]
+        ctx.set_materialize_grads(False)
         if isinstance(outputs, Tensor):
-            remember(ctx, args, ())
+            ctx.save_for_backward(*args[:tensor_count])
         else:
-            remember(ctx, args, outputs[public_count:])
+            ctx.save_for_backward(*args[:tensor_count], *outputs[public_count:])
             ctx.mark_non_differentiable(*outputs[result_count:])
         return outputs
 
@@ -147,7 +147,7 @@ def define(spec: Spec) -> Callable[..., Any]:
         if _torch.is_unobserved() and (plan := forward.cached_plan(args)):
             return direct(*args, plan)
         spec.check(*args)
-        if spec.twin is not None and not is_native(args[0].device):
+        if spec.twin is not None and not is_native(args[0]):
             return spec.twin(**dict(zip(argument_names, args, strict=True)))
         outputs = forward_op(*args)
         return outputs if isinstance(outputs, Tensor) else outputs[0] if public_count == 1 else outputs[:public_count]
