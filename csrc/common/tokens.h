@@ -112,13 +112,13 @@ struct RowNorm {
 
   template <class V>
   CIB_INLINE V operator()(V x) const {
-    return ((x - shift) - remainder) * inverse_std;
+    return (x - shift) * inverse_std - remainder * inverse_std;
   }
 
   // The gradient of x, from that of y = (*this)(x) and the row's means of it and of its product with y.
   template <class V>
   CIB_INLINE V gradient(V y, V grad_y, T mean_grad, T mean_product) const {
-    return ((grad_y - mean_grad) - y * mean_product) * inverse_std;
+    return (grad_y - mean_grad) * inverse_std - y * (mean_product * inverse_std);
   }
 };
 

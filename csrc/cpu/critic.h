@@ -16,6 +16,7 @@ namespace {
 constexpr int kTileRows = kVectorBytes == 64 ? 8 : 4;  // rows of a in registers
 constexpr int64_t kBlock = 32;                         // rows are padded to a multiple of this
 constexpr int64_t kTile = 2 * kBlock;                  // the backward pass takes kTile x kTile scores at a time
+constexpr float kLargestShifted = 256;  // of b - k, for the shortcuts
 
 // Rows as vectors of T, laid out [vector of hidden units][row] and padded with zeros.
 template <class T>
@@ -107,7 +108,7 @@ struct Critic {
       linear.get()[j] = T(sum_lanes(sum));
       safe &= std::abs(linear.get()[j]) <= 32 && sum_lanes(squares) <= 64;
     }
-    return safe && max_lane(largest) <= 256;
+    return safe && max_lane(largest) <= kLargestShifted;
   }
 };
 

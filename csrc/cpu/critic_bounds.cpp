@@ -1,10 +1,11 @@
-// NWJ, InfoNCE, MINE and JSD: one scoring pass (cpu/critic.h) and four ways to combine its rows.
+// NWJ, InfoNCE, MINE and JSD: one scoring pass (cpu/critic.h or small_critic.h) and four ways to combine its rows.
 // Forward, a task scores a block of rows and sums up each. That leaves three numbers per row for backward:
 // dS_ij = off_i exp(S_ij - top_i) for j != i (JSD: off_i sigmoid(S_ij)), and dS_ii = diagonal_i.
 // Only real rows are scored; `stats` and `scores` hold them side by side, and zeros beyond.
 #include <optional>
 
 #include "cpu/critic.h"
+#include "cpu/small_critic.h"
 
 namespace cib::CIB_ISA {
 namespace {
@@ -86,20 +87,31 @@ void forward(const BoundForward& args, const Context& context) {
   const RealRows real(args.a, args.mask);
   const Rows rows = real.compared(0);
   const int64_t n = rows.count, all = args.a.rows, padded = round_up(n, kBlock);
-  const Critic<T> critic(args, context, rows, rows);
-  const Scorer<T> scorer(critic, context);
-  const Scratch<T> blocks(kBlock * padded, context.threads);
   T* const kept = elements<T>(args.scores);
   std::vector<RowSummary> summaries(n);
-  parallel_for(context, padded / kBlock, critic.work(), [&](int64_t block, int thread) {
-    const int64_t first = block * kBlock, count = std::min(kBlock, n - first);
-    scorer.tile(first, count, 0, padded, blocks.get(thread), padded);
-    for (int64_t i = first; i < first + count; ++i) {
-      T* row = blocks.get(thread) + (i - first) * padded;
-      if (kept) std::fill_n(std::copy_n(row, n, kept + i * all), all - n, T(0));
-      summaries[i] = summarise(row, i, n, padded, args.bound, T(args.cap));
+  const auto take_rows = [&](int64_t first, int64_t count, T* scores, int64_t pitch) {
+    for (int64_t i = first; i < std::min(n, first + count); ++i, scores += pitch) {
+      if (kept) std::fill_n(std::copy_n(scores, n, kept + i * all), all - n, T(0));
+      summaries[i] = summarise(scores, i, n, round_up(n, kLanes<T>), args.bound, T(args.cap));
     }
-  });
+  };
+  if (n <= kTile) {
+    const SmallCritic<T> critic(args, rows);
+    parallel_for(context, ceil_div(n, critic.kDown), critic.work(), [&](int64_t task, int) {
+      T scores[critic.kDown * kTile] = {};
+      critic.score(task * critic.kDown, scores);
+      take_rows(task * critic.kDown, critic.kDown, scores, kTile);
+    });
+  } else {
+    const Critic<T> critic(args, context, rows, rows);
+    const Scorer<T> scorer(critic, context);
+    const Scratch<T> blocks(kBlock * padded, context.threads);
+    parallel_for(context, padded / kBlock, critic.work(), [&](int64_t block, int thread) {
+      const int64_t first = block * kBlock;
+      scorer.tile(first, std::min(kBlock, n - first), 0, padded, blocks.get(thread), padded);
+      take_rows(first, kBlock, blocks.get(thread), padded);
+    });
+  }
   if (kept) std::fill(kept + n * all, kept + all * all, T(0));
   std::fill_n(elements<T>(args.stats), 3 * args.stats.width, T(0));
   args.write(T(combine(summaries, args.bound, Slopes<T>(args.stats))));
@@ -110,9 +122,7 @@ void backward(const BoundBackward& args, const Context& context) {
   using V = Vec<T>;
   const RealRows real(args.a, args.mask);
   const Rows rows = real.compared(0);
-  const Critic<T> critic(args, context, rows, rows);
   std::optional<Scorer<T>> scorer;
-  if (!args.scores.present()) scorer.emplace(critic, context);
   const Slopes<T> slopes(args.stats);
   const T cap = T(args.cap);
 
@@ -137,6 +147,13 @@ void backward(const BoundBackward& args, const Context& context) {
     std::fill(tile + count * kTile, tile + round_up(count, kTileRows) * kTile, T(0));
   };
   const T grad = rows.count ? upstream(args.grad_value, args.grad_loss, T(-args.beta)) : 0;
+  if (rows.count <= kTile && args.scores.present()) {
+    alignas(64) T tile[kTile * kTile];
+    fill(0, rows.count, 0, rows.count, tile);
+    return SmallCritic<T>(args, rows).store_gradients(args, context, tile, grad);
+  }
+  const Critic<T> critic(args, context, rows, rows);
+  if (!args.scores.present()) scorer.emplace(critic, context);
   Gradients<T>(critic, context, fill).store(args, context, grad);
 }
 

@@ -22,11 +22,12 @@ void parallel_for([[maybe_unused]] const Context& context, int64_t tasks, [[mayb
     const int64_t chunk = std::max<int64_t>(1, tasks / (16 * context.threads));
     // Always the whole team: a smaller one makes OpenMP end threads that torch's next op must start again.
 #pragma omp parallel for num_threads(context.threads) schedule(dynamic, chunk)
-    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
+    for (int64_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num()), finish_streams();
     return;
   }
 #endif
   for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+  finish_streams();
 }
 
 // Uninitialised, aligned memory in `parts` equal parts, usually one per thread.

@@ -60,6 +60,22 @@ CIB_INLINE void write(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Aligned stores past the cache, where a vector fills a cache line. Other threads see them after `finish_streams`.
+constexpr bool kCanStream = kVectorBytes == 64;
+
+template <class V>
+CIB_INLINE void stream([[maybe_unused]] void* to, [[maybe_unused]] V v) {
+#ifdef __AVX512F__
+  _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(v));
+#endif
+}
+
+CIB_INLINE void finish_streams() {
+#ifdef __AVX512F__
+  _mm_sfence();
+#endif
+}
+
 template <class T>
 CIB_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};

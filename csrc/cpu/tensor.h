@@ -127,9 +127,13 @@ CIB_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 constexpr int64_t kRowsAtOnce = 4;  // that the Gaussian kernels walk side by side
 
+// An ordinary store first reads its cache line from memory. Outputs too large to stay in the cache skip that.
+constexpr int64_t kLeastStreamedBytes = 4 << 20;
+
 // One group of a tensor. Missing lanes, and all of an absent tensor, read as 0; writes to them are dropped.
-// The storage dtype is a well-predicted branch, so one copy of a kernel serves every mix of dtypes.
-template <class T>
+// The storage dtype is a well-predicted branch, so one copy of a kernel serves every mix of dtypes. A kernel that
+// is limited by its instructions, not by memory, can name a `Known` dtype instead.
+template <class T, DType Known = DType::Absent>
 class Matrix {
  public:
   explicit Matrix(const Tensor& x, int64_t group = 0)
@@ -137,16 +141,24 @@ class Matrix {
         item_(x.dtype == DType::F16 || x.dtype == DType::BF16 ? 2 : sizeof(T)),
         data_(static_cast<char*>(x.data) + group * x.group_stride * item_),
         pitch_(x.row_stride * item_),
-        width_(x.width) {}
+        width_(x.width),
+        bypasses_cache_(x.groups * x.rows * pitch_ >= kLeastStreamedBytes &&
+                        (reinterpret_cast<uintptr_t>(data_) | pitch_) % kVectorBytes == 0) {}
 
   template <class Lanes>
   CIB_INLINE Vec<T> load(int64_t row, int64_t d, Lanes lanes) const {
+    prefetch_below(data_ + row * pitch_, d);
+    return reload(row, d, lanes);
+  }
+
+  // `load` for a row that is in the cache.
+  template <class Lanes>
+  CIB_INLINE Vec<T> reload(int64_t row, int64_t d, Lanes lanes) const {
     const char* from = data_ + row * pitch_;
-    prefetch_below(from, d);
-    if (__builtin_expect(dtype_ == kNative, 1)) return read<Vec<T>>(from + d * sizeof(T), lanes, sizeof(T));
+    if (__builtin_expect(dtype() == kNative, 1)) return read<Vec<T>>(from + d * sizeof(T), lanes, sizeof(T));
     if constexpr (kNative == DType::F32) {
-      if (dtype_ == DType::BF16) return from_bf16(read<Halves>(from + d * 2, lanes, 2));
-      if (dtype_ == DType::F16) return from_f16(read<Halves>(from + d * 2, lanes, 2));
+      if (dtype() == DType::BF16) return from_bf16(read<Halves>(from + d * 2, lanes, 2));
+      if (dtype() == DType::F16) return from_f16(read<Halves>(from + d * 2, lanes, 2));
     }
     return Vec<T>{};
   }
@@ -154,11 +166,14 @@ class Matrix {
   template <class Lanes>
   CIB_INLINE void store(int64_t row, int64_t d, Lanes lanes, Vec<T> v) const {
     char* to = data_ + row * pitch_;
+    if constexpr (kCanStream && std::is_same_v<Lanes, Whole>) {
+      if (dtype() == kNative && bypasses_cache_) return stream(to + d * sizeof(T), v);
+    }
     prefetch_below(to, d);
-    if (__builtin_expect(dtype_ == kNative, 1)) return write(to + d * sizeof(T), v, lanes, sizeof(T));
+    if (__builtin_expect(dtype() == kNative, 1)) return write(to + d * sizeof(T), v, lanes, sizeof(T));
     if constexpr (kNative == DType::F32) {
-      if (dtype_ == DType::BF16) return write(to + d * 2, to_bf16(v), lanes, 2);
-      if (dtype_ == DType::F16) return write(to + d * 2, to_f16(v), lanes, 2);
+      if (dtype() == DType::BF16) return write(to + d * 2, to_bf16(v), lanes, 2);
+      if (dtype() == DType::F16) return write(to + d * 2, to_f16(v), lanes, 2);
     }
   }
 
@@ -167,6 +182,8 @@ class Matrix {
   }
 
  private:
+  CIB_INLINE DType dtype() const { return Known == DType::Absent ? dtype_ : Known; }
+
   // Hardware prefetchers lose track of several rows in one page. A prefetch past the end does not fault.
   CIB_INLINE void prefetch_below(const char* row, int64_t d) const {
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(row) + d * item_ + kRowsAtOnce * pitch_));
@@ -177,6 +194,7 @@ class Matrix {
   int64_t item_;
   char* data_;
   int64_t pitch_, width_;
+  bool bypasses_cache_;
 };
 
 // The row numbers of a group's real rows, ascending.

@@ -31,31 +31,52 @@ double token_count(const Args& args) {
   return element_count(args.t_v) + (args.t_l.present() ? element_count(args.t_l) : 0);
 }
 
-// `Count` rows that are walked side by side, and read normalised if `Normalize`.
-template <class T, bool Normalize, int Count>
+// How a kernel reads its rows.
+template <class Real, bool Normalize, DType Known = DType::Absent>
+struct Reading {
+  using T = Real;
+  using Tokens = Matrix<Real, Known>;
+  static constexpr bool kNormalize = Normalize;
+};
+
+// Calls body(a Reading). Normalising takes several passes over a row, so the usual dtype for it gets its own copy.
+template <class T, class Body>
+void with_reading(const Tensor& tokens, bool normalize, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (normalize && tokens.dtype == DType::BF16) return body(Reading<T, true, DType::BF16>{});
+  }
+  normalize ? body(Reading<T, true>{}) : body(Reading<T, false>{});
+}
+
+// `Count` rows that are walked side by side.
+template <class How, int Count>
 class Few {
+  using T = typename How::T;
   using V = Vec<T>;
+  using Tokens = typename How::Tokens;
+  static constexpr bool kNormalize = How::kNormalize;
 
  public:
   static constexpr int kCount = Count;
 
-  CIB_INLINE Few(const Matrix<T>& x, int64_t width, const int64_t* rows) : x_(x), width_(width) {
+  CIB_INLINE Few(const Tokens& x, int64_t width, const int64_t* rows) : x_(x), width_(width) {
     std::copy_n(rows, Count, row_);
-    if (!Normalize || measure<false>()) return;
+    if (!kNormalize || measure<false>()) return;
     for (RowNorm<T>& norm : norm_) norm.recentre();
     measure<true>();
   }
 
-  template <class Lanes>
+  // The one pass that is not a `Repeat` also fetches the next rows from memory.
+  template <bool Repeat = false, class Lanes>
   CIB_INLINE V load(int r, int64_t d, Lanes lanes) const {
-    const V value = x_.load(row_[r], d, lanes);
-    return Normalize ? inside(norm_[r](value), lanes) : value;
+    const V value = Repeat ? x_.reload(row_[r], d, lanes) : x_.load(row_[r], d, lanes);
+    return kNormalize ? inside(norm_[r](value), lanes) : value;
   }
 
-  CIB_INLINE void store_gradients(const Matrix<T> to, T slope, const Line<V>* lines) const {
+  CIB_INLINE void store_gradients(const Tokens to, T slope, const Line<V>* lines) const {
     Array<V, Count> sums{}, products{};
     T mean_grad[Count], mean_product[Count];
-    if constexpr (Normalize) {
+    if constexpr (kNormalize) {
       each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
         const V y = load(r, d, lanes), grad_y = lines[d / kLanes<T>](slope, y);
         sums[r] += grad_y;
@@ -67,8 +88,8 @@ class Few {
       }
     }
     each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
-      const V y = load(r, d, lanes), grad_y = lines[d / kLanes<T>](slope, y);
-      to.store(row_[r], d, lanes, Normalize ? norm_[r].gradient(y, grad_y, mean_grad[r], mean_product[r]) : grad_y);
+      const V y = load<kNormalize>(r, d, lanes), grad_y = lines[d / kLanes<T>](slope, y);
+      to.store(row_[r], d, lanes, kNormalize ? norm_[r].gradient(y, grad_y, mean_grad[r], mean_product[r]) : grad_y);
     });
   }
 
@@ -85,7 +106,7 @@ class Few {
   CIB_INLINE bool measure() {
     Array<V, Count> sums{}, squares{};
     each([&](int r, int64_t d, auto lanes) CIB_LAMBDA {
-      const V value = x_.load(row_[r], d, lanes), c = Shifted ? inside(value - norm_[r].shift, lanes) : value;
+      const V value = x_.reload(row_[r], d, lanes), c = Shifted ? inside(value - norm_[r].shift, lanes) : value;
       sums[r] += c;
       squares[r] += c * c;
     });
@@ -94,26 +115,26 @@ class Few {
     return settled;
   }
 
-  const Matrix<T> x_;
+  const Tokens x_;
   const int64_t width_;
   int64_t row_[Count];
   RowNorm<T> norm_[Count];
 };
 
 // Calls body(a Few) for all of `rows`, in order.
-template <class T, bool Normalize, class Body>
+template <class How, class Body>
 CIB_INLINE void for_few(const Tensor& tokens, int64_t group, Rows rows, Body body) {
-  const Matrix<T> x(tokens, group);
+  const typename How::Tokens x(tokens, group);
   int64_t i = 0;
   for (; i + kRowsAtOnce <= rows.count; i += kRowsAtOnce)
-    body(Few<T, Normalize, kRowsAtOnce>(x, tokens.width, rows.index + i));
-  for (; i < rows.count; ++i) body(Few<T, Normalize, 1>(x, tokens.width, rows.index + i));
+    body(Few<How, kRowsAtOnce>(x, tokens.width, rows.index + i));
+  for (; i < rows.count; ++i) body(Few<How, 1>(x, tokens.width, rows.index + i));
 }
 
-template <class T, bool Normalize>
+template <class How, class T = typename How::T>
 void sum_chunk(const Tensor& tokens, int64_t group, Rows rows, ChunkSums<Vec<T>>* __restrict sums) {
   bool first = true;
-  for_few<T, Normalize>(tokens, group, rows, [&](const auto& few) CIB_LAMBDA {
+  for_few<How>(tokens, group, rows, [&](const auto& few) CIB_LAMBDA {
     for_vectors<T>(0, tokens.width, [&](int64_t d, auto lanes) CIB_LAMBDA {
       auto sum = first ? ChunkSums<Vec<T>>{few.load(0, d, lanes), {}, {}} : sums[d / kLanes<T>];
 #pragma GCC unroll 8
@@ -144,8 +165,9 @@ void forward(const TokenTermsForward& args, const Context& context) {
     for (int64_t i = chunk.begin; i < chunk.end; ++i)
       if (on_side(args, chunk, side, i)) real.add(i);
     chunk_rows[task] = Rows(real).count;
-    const auto run = args.normalize ? sum_chunk<T, true> : sum_chunk<T, false>;
-    run(tokens_of(side, args), chunk.group, real, sums.get(task));
+    with_reading<T>(tokens_of(side, args), args.normalize, [&](auto how) {
+      sum_chunk<decltype(how)>(tokens_of(side, args), chunk.group, real, sums.get(task));
+    });
   });
 
   Totals skl = Totals::by_feature(samples, features), upper[kModalities] = {skl, skl};
@@ -206,10 +228,10 @@ T find_lines(const TokenTermsBackward& args, int64_t sample, int side, bool add,
 }
 
 // Writes a chunk of the gradient of t_v, or of t_l if `tensor` is kText.
-template <class T, bool Normalize>
+template <class How, class T = typename How::T>
 void chunk_gradients(const TokenTermsBackward& args, const Chunk& chunk, int tensor, Line<Vec<T>>* lines) {
   const Tensor& tokens = tokens_of(tensor, args);
-  const Matrix<T> gradient(of_side(tensor, args.grad_t_v, args.grad_t_l), chunk.group);
+  const typename How::Tokens gradient(of_side(tensor, args.grad_t_v, args.grad_t_l), chunk.group);
   RowList with_role[kBoth + 1];
   for (int64_t i = chunk.begin; i < std::min(chunk.end, tokens.rows); ++i) {
     const bool visual = tensor == kVisual && on_side(args, chunk, kVisual, i);
@@ -220,7 +242,7 @@ void chunk_gradients(const TokenTermsBackward& args, const Chunk& chunk, int ten
     if (Rows(with_role[role]).count == 0) continue;
     T slope = find_lines<T>(args, chunk.sample, role == kText ? kText : kVisual, false, lines);
     if (role == kBoth) slope += find_lines<T>(args, chunk.sample, kText, true, lines);
-    for_few<T, Normalize>(tokens, chunk.group, with_role[role],
+    for_few<How>(tokens, chunk.group, with_role[role],
                           [&](const auto& few) CIB_LAMBDA { few.store_gradients(gradient, slope, lines); });
   }
 }
@@ -230,11 +252,12 @@ void backward(const TokenTermsBackward& args, const Context& context) {
   const Chunks chunks(args, kChunkRows);
   const int64_t features = std::max(args.t_v.width, tokens_of(kText, args).width);
   const Scratch<Line<Vec<T>>> lines(ceil_div(features, kLanes<T>), context.threads);
-  const auto run = args.normalize ? chunk_gradients<T, true> : chunk_gradients<T, false>;
   parallel_for(context, chunks.count() * kModalities, token_count(args), [&](int64_t task, int thread) {
     const int tensor = task % kModalities;
     if (!of_side(tensor, args.grad_t_v, args.grad_t_l).present()) return;
-    run(args, chunks[task / kModalities], tensor, lines.get(thread));
+    with_reading<T>(tokens_of(tensor, args), args.normalize, [&](auto how) {
+      chunk_gradients<decltype(how)>(args, chunks[task / kModalities], tensor, lines.get(thread));
+    });
   });
 }
 
