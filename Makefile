@@ -8,7 +8,8 @@ NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 
 .PHONY: demo test lint bench gpu-check clean
 
-demo: .venv/.built
+# The demo alone needs no development tools, and only the kernels that this machine runs.
+demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
 	$(BIN)/cibext demo
 
 # One thread per worker: OpenMP teams that share cores spend their time waiting for each other.
@@ -31,10 +32,18 @@ gpu-check:
 clean:
 	rm -rf .venv build dist cibext.egg-info cibext/_C.*.so
 
-.venv/.built: pyproject.toml $(NATIVE)
-	@echo "Installing into .venv and compiling the kernels; the first time, this takes a few minutes."
+# $(call install,EXTRA,VARIABLES)
+define install
+	@echo "Installing into .venv and compiling the kernels."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	$(2) $(BIN)/pip install --quiet --no-compile --editable ".[$(1)]"
 	@$(BIN)/python -c 'import cibext; print("Built:", cibext.build_info())'
 	@touch $@
+endef
+
+.venv/.demo: pyproject.toml $(NATIVE)
+	$(call install,vqa,CIBEXT_NATIVE=1)
+
+.venv/.built: pyproject.toml $(NATIVE)
+	$(call install,dev)

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 
+from benchmarks.report import FORMAT_VERSION
 from cibext._bench import machine
 
 STARTED = time.monotonic()
@@ -29,7 +30,11 @@ def device(pytestconfig: pytest.Config) -> torch.device:
 @pytest.fixture(scope="session")
 def _document(device: torch.device) -> dict[str, Any]:
     machine.keep_freed_memory()
-    return {"format_version": 1, "machine": machine.describe(device) | machine.ceilings(device), "results": []}
+    return {
+        "format_version": FORMAT_VERSION,
+        "machine": machine.describe(device) | machine.ceilings(device),
+        "results": [],
+    }
 
 
 @pytest.fixture

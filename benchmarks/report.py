@@ -1,6 +1,6 @@
-"""Turns results files into the manual's tables and plot: python -m benchmarks.report [FOLDER].
+"""Turns results files into tables and a plot: python -m benchmarks.report [FOLDER].
 
-The tables are always printed. The manual is rewritten only from its own folder, benchmarks/results.
+The tables are always printed, with the targets. The README and the manual are rewritten only from benchmarks/results.
 """
 
 import json
@@ -11,33 +11,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import CASES, STREAMING, TARGETS
+from benchmarks.suite import CASES, DECODER, HEADLINES, TARGETS
+from benchmarks.targets import by_case, copies, median, verdicts
 from cibext._bench.cases import Case
-from cibext._bench.table import speed_up, table
+from cibext._bench.table import number, speed_up, table
 
+FORMAT_VERSION = 1
 RESULTS = Path(__file__).resolve().parent / "results"
+README = RESULTS.parents[1] / "README.md"
 MANUAL = RESULTS.parents[1] / "docs" / "benchmarks.md"
+_GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
-def _median(report: dict[str, Any]) -> float:
-    return report["contenders"]["cibext"]["median"]
+def _host_rows(document: dict[str, Any]) -> Iterator[tuple[str, float, str]]:
+    """Each op, its seconds, and its speed-up over eager."""
+    for name, seconds in document.get("host_seconds", {}).items():
+        eager = document.get("eager_host_seconds", {}).get(name)
+        yield name, seconds, f"{eager / seconds:.2f}×" if eager else "–"
 
 
-def _against(ratio: float | None, target: float) -> str:
-    if ratio is None:
-        return "not measured"
-    return f"{ratio:.2f}× ({'meets' if ratio >= target else '**misses**'} {target}×)"
-
-
-def _verdicts(document: dict[str, Any]) -> Iterator[str]:
-    device = document["machine"]["device"]
-    reports = {Case(**report["case"]): report for report in document["results"]}
-    yield "| Target | vs eager | vs compile |\n|---|---|---|"
-    for case, targets in TARGETS[device].items():
-        ratios = [speed_up(reports[case], name) if case in reports else None for name in ("eager", "compile")]
-        yield f"| {case} | {' | '.join(map(_against, ratios, targets))} |"
-    yield ""
-
+def _notes(document: dict[str, Any]) -> Iterator[str]:
+    reports = by_case(document)
     pairs = [("compile", "cibext"), ("compile+graph", "cibext+graph")]
     losses = [
         f"{case}, {name} ({ratio:.2f}×)"
@@ -46,24 +40,19 @@ def _verdicts(document: dict[str, Any]) -> Iterator[str]:
         if (ratio := speed_up(report, name, ours)) is not None and ratio < 1
     ]
     yield f"- Cases measured: {len(reports)} of {len(CASES)}. Lost to `torch.compile`: {'; '.join(losses) or 'none'}."
+    if DECODER in reports and (peak := copies(reports[DECODER])) is not None:
+        yield f"- The decoder's peak memory, beside the critic's gradients: {peak:.2f} copies of the sequence."
     halves = [
-        f"{case.op} {case.shape} {_median(report) / _median(reports[wide]):.2f}"
+        f"{case.op} {case.shape} {median(report) / median(reports[wide]):.2f}"
         for case, report in reports.items()
         if case.dtype == "bfloat16" and (wide := replace(case, dtype="float32")) in reports
     ]
     if halves:
-        yield f"- bfloat16 time over float32 time (target: at most 1): {'; '.join(halves)}."
-    for case, target in STREAMING.items() if device == "cuda" else ():
-        if case in reports:
-            share = reports[case]["floor"] / _median(reports[case])
-            yield f"- {case}: {share:.0%} of copy bandwidth (target: {target:.0%})."
-    if "host_seconds" in document:
-        costs = "; ".join(f"`{name}` {1e6 * seconds:.0f} µs" for name, seconds in document["host_seconds"].items())
-        yield f"- Host cost of forward plus backward, on tiny tensors: {costs}."
+        yield f"- bfloat16 time over float32 time: {'; '.join(halves)}."
     if step := document.get("lxmert_step_seconds"):
         yield (
             f"- The default loss and its optimiser step add {1e3 * step['regulariser']:.1f} ms to a full-size LXMERT "
-            f"training step of {step['plain']:.3g} s: {step['regulariser'] / step['plain']:.2%} (target: under 1%)."
+            f"training step of {step['plain']:.3g} s: {step['regulariser'] / step['plain']:.2%}."
         )
 
 
@@ -75,8 +64,35 @@ def section(document: dict[str, Any]) -> str:
         f"{about['python']}. Measured ceilings: {about['bytes_per_second'] / 1e9:,.0f} GB/s and "
         f"{about['operations_per_second'] / 1e9:,.0f} billion multiply-adds a second."
     )
-    parts = [f"### {about['hardware']}", conditions, "\n".join(_verdicts(document)), table(document["results"])]
-    return "\n\n".join(parts)
+    host = [f"| `{name}` | {1e6 * seconds:.0f} | {ratio} |" for name, seconds, ratio in _host_rows(document)]
+    host_table = "\n".join(["| Host cost | µs | vs eager |\n|---|---|---|", *host]) if host else ""
+    parts = [
+        f"### {about['hardware']}",
+        conditions,
+        "\n".join(_notes(document)),
+        host_table,
+        table(document["results"]),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def headlines(document: dict[str, Any]) -> str:
+    about, reports = document["machine"], by_case(document)
+    where = f"{about['hardware']}, {about['threads']} threads" if about["device"] == "cpu" else about["hardware"]
+    rows = [
+        f"| {where}, torch {about['torch'].partition('+')[0]} | ms | vs eager | vs `torch.compile` |",
+        "|---" * 4 + "|",
+    ]
+    for case, label in HEADLINES.items():
+        if case in reports:
+            ratios = [speed_up(reports[case], name) for name in ("eager", "compile")]
+            cells = [number(1e3 * median(reports[case])), *[f"{number(x)}×" if x else "–" for x in ratios]]
+            rows.append(f"| {label} | {' | '.join(cells)} |")
+    for name, seconds, ratio in _host_rows(document):
+        if name != "torch.sum":
+            label = "the default loss" if name == "loss" else f"`{name}`"
+            rows.append(f"| Host cost of {label}, on tiny tensors | {1e3 * seconds:.3f} | {ratio} | – |")
+    return "\n".join(rows)
 
 
 def plot(documents: list[dict[str, Any]], path: Path) -> None:
@@ -97,18 +113,33 @@ def plot(documents: list[dict[str, Any]], path: Path) -> None:
 
 
 def load(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(path.read_text()) for device in TARGETS for path in sorted(folder.glob(f"{device}-*.json"))]
+    documents = []
+    for path in [path for device in TARGETS for path in sorted(folder.glob(f"{device}-*.json"))]:
+        documents.append(json.loads(path.read_bytes()))
+        if (version := documents[-1]["format_version"]) > FORMAT_VERSION:
+            sys.exit(f"{path} has format version {version}, and this checkout reads up to {FORMAT_VERSION}")
+    return documents
+
+
+def pages(documents: list[dict[str, Any]]) -> dict[Path, str]:
+    """The README and the manual's page, with their tables made from `documents`."""
+
+    def rewritten(page: Path, parts: Iterator[str]) -> str:
+        text = "\n\n".join(parts) + "\n"
+        return _GENERATED.sub(lambda _: text, page.read_text(encoding="utf-8"))
+
+    return {README: rewritten(README, map(headlines, documents)), MANUAL: rewritten(MANUAL, map(section, documents))}
 
 
 def main(folder: Path) -> None:
     documents = load(folder)
     if not documents:
         sys.exit(f"no results files in {folder}")
-    text = "\n\n".join(map(section, documents))
-    print(text)
+    for document in documents:
+        print(section(document), "\n".join(verdicts(document)), sep="\n\n", end="\n\n")
     if folder.resolve() == RESULTS:
-        generated = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
-        MANUAL.write_text(generated.sub(lambda _: text + "\n", MANUAL.read_text()))
+        for page, text in pages(documents).items():
+            page.write_text(text, encoding="utf-8")
         plot(documents, MANUAL.parent / "images" / "speed.png")
 
 

@@ -8,9 +8,17 @@ _GAUSSIAN = ["club", "l1out", "gaussian_skl", "gaussian_skl_pairs"]
 _LONG = {"batch": 8, "tokens": 576, "dim": 1024}
 _USUAL = [Case(op) for op in ["loss", *_GAUSSIAN, "nwj"]]
 
+DECODER = Case("decoder", batch=8, tokens=729, words=46, dim=2048, dtype="bfloat16")
+SHALLOW_DECODER = replace(DECODER, critic_embed=False)
+# So small that only the host's work is timed.
+HOST_CASES = [Case(op, batch=2, tokens=2, words=2, dim=16, hidden=16) for op in ("club", "nwj", "loss")]
+
 # The most telling come first, because a run with a time limit may not reach the end.
 CASES = [
-    *_USUAL,
+    _USUAL[0],
+    DECODER,
+    SHALLOW_DECODER,
+    *_USUAL[1:],
     Case("nwj", batch=1024),
     Case("nwj", batch=2880),
     *[Case(op, batch=640) for op in ["club", "gaussian_skl", "gaussian_skl_pairs", "loss"]],
@@ -21,18 +29,30 @@ CASES = [
     *[Case(op, batch=256) for op in ["nwj", "infonce", "mine", "jsd", "critic_scores"]],
 ]
 
-# Over eager and over torch.compile. Every other case must at least match torch.compile.
-TARGETS: dict[str, dict[Case, tuple[float, float]]] = {
-    "cpu": {
-        Case("club"): (5, 1.8),
-        Case("nwj"): (4, 2.5),
-        Case("nwj", batch=1024): (50, 12),
-        Case("loss"): (1.8, 1.25),
-        Case("l1out"): (2.5, 1.2),
-        Case("gaussian_skl"): (4, 1.3),
-        Case("gaussian_skl_pairs"): (4, 1.3),
-    },
-    "cuda": {Case("nwj", batch=2880): (1, 5), Case("loss"): (3, 1)},
+# The README's rows.
+HEADLINES = {
+    DECODER: "The loss on a decoder VLM, 8 × 800 × 2048, bfloat16, `normalize=True`",
+    SHALLOW_DECODER: "The same with `critic_embed=False`",
+    Case("loss"): "The default loss, 64 × (36 + 20) × 768",
+    **{Case(op): f"`{op}`, 64 × 36 × 768" for op in ["club", "l1out", "gaussian_skl"]},
+    **{Case("nwj", batch=rows): f"`nwj`, {rows:,} rows" for rows in (64, 1024)},
 }
+
+# Speed-ups over each baseline. Every other case must at least match torch.compile.
+TARGETS: dict[str, dict[Case, dict[str, float]]] = {
+    "cpu": {
+        DECODER: {"literal": 5, "eager": 5, "compile": 1.8},
+        Case("club"): {"eager": 5, "compile": 1.8},
+        Case("nwj"): {"eager": 4, "compile": 2.5},
+        Case("nwj", batch=1024): {"eager": 50, "compile": 12},
+        Case("loss"): {"eager": 1.8, "compile": 1.25},
+        Case("l1out"): {"eager": 2.5, "compile": 1.2},
+        Case("gaussian_skl"): {"eager": 4, "compile": 1.3},
+        Case("gaussian_skl_pairs"): {"eager": 4, "compile": 1.3},
+    },
+    "cuda": {Case("nwj", batch=2880): {"compile": 5}, Case("loss"): {"eager": 3, "compile": 1}},
+}
+HOST_TARGET = 2.5  # over eager
+DECODER_COPIES = 1.5  # of the sequence, at most, beside the critic's gradients
 # On a GPU these, whose inputs exceed the cache, should reach this share of the copy bandwidth.
 STREAMING = dict.fromkeys([Case(op, batch=640) for op in ["club", "gaussian_skl", "gaussian_skl_pairs"]], 0.7)

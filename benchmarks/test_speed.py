@@ -1,4 +1,4 @@
-"""The measurements. They fail if the contenders disagree, never on speed: `report.py` compares with the targets."""
+"""The measurements. They fail if the contenders disagree, never on speed: `targets.py` compares with the targets."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,24 @@ import pytest
 import torch
 
 import cibext
-from benchmarks.suite import CASES
+from benchmarks.suite import CASES, HOST_CASES
 from cibext._bench import machine
 from cibext._bench.cases import Case
 from cibext._bench.race import Race, make_step
+
+
+def test_host_cost(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
+    """Forward plus backward on tiny tensors, which times only the host, beside eager PyTorch and one built-in op."""
+    ours = {"torch.sum": make_step(lambda x: x.sum(), {"x": torch.ones(2, device=device, requires_grad=True)})}
+    eager = {}
+    for case in HOST_CASES:
+        steps = Race(case, device, ["eager"]).steps
+        ours[case.op], eager[case.op] = steps["cibext"], steps["eager"]
+    benchmark(ours["club"])
+    rounds = [[machine.seconds(step, device, 50) for step in (*ours.values(), *eager.values())] for _ in range(60)]
+    medians = iter(np.median(rounds, 0).round(7).tolist())
+    results["host_seconds"] = {name: next(medians) for name in ours}
+    results["eager_host_seconds"] = {name: next(medians) for name in eager}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -23,16 +37,6 @@ def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case:
     benchmark.pedantic(timed, setup=race.round, rounds=5 if slow else 20)
     benchmark.extra_info.update(race.report(results["machine"]))
     results["results"].append(race.report(results["machine"]))
-
-
-def test_host_cost(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
-    """Forward plus backward on tiny tensors: what Python and the dispatcher cost, beside one built-in op."""
-    steps = {"torch.sum": make_step(lambda x: x.sum(), {"x": torch.ones(2, device=device, requires_grad=True)})}
-    for op in ("club", "nwj", "loss"):
-        steps[op] = Race(Case(op, batch=2, tokens=2, words=2, dim=16, hidden=16), device, []).steps["cibext"]
-    benchmark(steps["club"])
-    rounds = [[machine.seconds(step, device, 200) for step in steps.values()] for _ in range(15)]
-    results["host_seconds"] = dict(zip(steps, np.median(rounds, 0).round(7).tolist(), strict=True))
 
 
 def test_share_of_an_lxmert_step(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:

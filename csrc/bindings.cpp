@@ -12,6 +12,10 @@
 #include "common/kernels.h"
 #include "python_tensors.h"
 
+#ifdef __x86_64__
+#include "processor.h"
+#endif
+
 namespace {
 
 // The parent's OpenMP threads do not exist in a forked child, which would wait for them for ever.
@@ -100,19 +104,23 @@ void define(py::module_& backend, const char* name, void (*kernel)(const Args&, 
 PYBIND11_MODULE(_emulated, m) {
 #else
 PYBIND11_MODULE(_C, m) {
-  CIB_DEFINE_BACKEND(baseline)
   m.def("signature", signature);
   m.attr("cuda_archs") = CIBEXT_CUDA_ARCHS;
   m.attr("cuda_version") = CIBEXT_CUDA_VERSION;
   m.attr("compiler") = CIBEXT_COMPILER;
   m.attr("openmp") = static_cast<bool>(CIBEXT_OPENMP);
-#ifdef CIBEXT_X86
-  m.attr("amd") = __builtin_cpu_is("amd") != 0;
-  // A submodule exists only if this processor can run it.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) CIB_DEFINE_BACKEND(avx2)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq"))
-    CIB_DEFINE_BACKEND(avx512)
+#ifdef __x86_64__
+  m.attr("amd") = cib::is_amd();
+#endif
+  // A submodule exists only if it was built and this processor can run it.
+#ifdef CIBEXT_WITH_BASELINE
+  CIB_DEFINE_BACKEND(baseline)
+#endif
+#ifdef CIBEXT_WITH_AVX2
+  if (cib::runs_avx2()) CIB_DEFINE_BACKEND(avx2)
+#endif
+#ifdef CIBEXT_WITH_AVX512
+  if (cib::runs_avx512()) CIB_DEFINE_BACKEND(avx512)
 #endif
 #endif
 #ifdef CIBEXT_WITH_CUDA

@@ -182,7 +182,8 @@ class Literal(Eager):
         return terms, _row_mean(t_v, mask_v)[:, 0], _row_mean(t_l, mask_l)[:, 0]
 
     def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self._token_terms(t, t, mask_v, mask_l)
+        """Each side's masked mean and variance: the double sums of a decoder's tokens would fit in no memory."""
+        return super()._token_terms(t, t, mask_v, mask_l)
 
     def _pair_scores(self, critic: Any, v: Tensor, text: Tensor) -> Tensor:
         joined = torch.cat([v[:, None].repeat(1, len(text), 1), text.repeat(len(v), 1, 1)], 2)

@@ -129,8 +129,7 @@ class Case:
 
     def memory_needed(self, contender: str) -> int:
         """A generous estimate in bytes, so that running out of memory can be reported without provoking it."""
-        rows = self._sequence if self.op == "decoder" else self.tokens
-        token_pairs = self.batch * rows**2 * self.dim * (self.op not in (*CRITICS, "gaussian_skl"))
+        token_pairs = self.batch * self.tokens**2 * self.dim * (self.op not in (*CRITICS, "gaussian_skl", "decoder"))
         joined = 2 * self.batch**2 * self.dim * (self.op in LOSSES)
         floats = {
             "literal": 4 * self._pair_elements + 7 * token_pairs + 3 * joined,

@@ -62,7 +62,8 @@ def register(subparsers: Any) -> None:
         choices=OPS,
         default=["loss", "club", "nwj"],
         metavar="OP",
-        help=f"any of {', '.join(OPS)} (default: loss club nwj; loss is the default CIBLoss)",
+        help=f"any of {', '.join(OPS)} (default: loss club nwj). loss is the default CIBLoss; decoder is that with "
+        "normalize=True, on one sequence of the visual tokens, the text tokens and 25 more",
     )
     for size, meaning in _SIZES.items():
         bench.add_argument(

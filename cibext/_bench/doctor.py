@@ -5,28 +5,26 @@ from typing import Any
 
 import torch
 
-from cibext import ops, reference
+from cibext import reference
 from cibext._bench import machine
 from cibext._bench.baselines import Eager
-from cibext._bench.cases import OPS, Case
-from cibext._bench.race import difference, make_step
+from cibext._bench.cases import LOSSES, OPS, Case
+from cibext._bench.race import difference, make_step, ours
 
 # Half-precision gradients are rounded once.
 _TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
 
+@machine.exact_products()
 def _error(case: Case, device: torch.device) -> float:
     arguments: dict[str, Any] = case.arguments(device)
     exact: dict[str, Any] = case.arguments(torch.device("cpu"))
     exact |= {name: x.detach().double().requires_grad_() for name, x in exact.items() if getattr(x, "requires_grad", 0)}
-    if case.op != "loss":
-        return difference(
-            make_step(getattr(ops, case.op), arguments)(), make_step(getattr(reference, case.op), exact)()
-        )
+    if case.op not in LOSSES:
+        return difference(make_step(ours(case.op), arguments)(), make_step(getattr(reference, case.op), exact)())
     exact["module"].double().beta = 1.0
-    arguments["module"].to(torch.promote_types(arguments["t_v"].dtype, torch.float32)).beta = 1.0
-    ours = make_step(lambda module, **tokens: module(**tokens).loss, arguments)
-    return difference(ours(), make_step(Eager().loss, exact)())
+    arguments["module"].to(torch.promote_types(getattr(torch, case.dtype), torch.float32)).beta = 1.0
+    return difference(make_step(ours(case.op), arguments)(), make_step(getattr(Eager(), case.op), exact)())
 
 
 def _check(op: str, device: torch.device) -> tuple[bool, str]:

@@ -5,7 +5,8 @@ import os
 import platform
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,25 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Switches TF32 off. NVIDIA's images switch it on, and it puts the critic's layers 4e-4 out."""
+    # torch has an overall setting and one for each back end, and refuses to read the first if they disagree.
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    own = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, own, strict=True):
+            backend.fp32_precision = precision
 
 
 def release_memory(device: torch.device) -> None:
@@ -85,6 +105,7 @@ def settled_seconds(step: Callable[[], Any], device: torch.device, calls: int) -
     return taken
 
 
+@exact_products()
 def ceilings(device: torch.device) -> dict[str, float]:
     """Bytes read plus written per second by a copy too large for the cache, and float32 multiply-adds per second."""
     source = torch.rand(2**26, device=device)

@@ -83,7 +83,8 @@ def _graphed(step: Step) -> Step:
     with torch.cuda.graph(graph):
         results = step()
 
-    def replay() -> Sequence[Tensor]:
+    # The graph holds only the addresses of its inputs, and `step` is what keeps them alive.
+    def replay(owner: Step = step) -> Sequence[Tensor]:
         graph.replay()
         return results
 
@@ -91,8 +92,9 @@ def _graphed(step: Step) -> Step:
 
 
 class Race:
-    """With `graphs`, on a GPU, cibext and the compiled baseline also run as CUDA graphs."""
+    """With `graphs`, on a GPU, cibext and the compiled baseline also run as CUDA graphs. TF32 is off for all."""
 
+    @machine.exact_products()
     def __init__(
         self, case: Case, device: torch.device, baselines: Sequence[str] = BASELINES, *, graphs: bool = False
     ) -> None:
@@ -127,6 +129,7 @@ class Race:
     def _burst_length(self, step: Step) -> int:
         return max(1, int(_BURST_SECONDS / machine.seconds(step, self.device)))
 
+    @machine.exact_products()
     def round(self) -> None:
         """A short burst of calls by each contender, cibext last. Untimed calls first restore the caches."""
         for name, step in reversed(self.steps.items()):

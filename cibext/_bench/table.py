@@ -12,13 +12,13 @@ def speed_up(report: dict[str, Any], baseline: str, ours: str = "cibext") -> flo
     return theirs["median"] / report["contenders"][ours]["median"] if isinstance(theirs, dict) else None
 
 
-def _number(x: float) -> str:
+def number(x: float) -> str:
     return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
 
 
 def _ratio(report: dict[str, Any], baseline: str, ours: str = "cibext") -> str:
     ratio = speed_up(report, baseline, ours)
-    return report["contenders"].get(baseline, "not run") if ratio is None else f"{_number(ratio)}×"
+    return report["contenders"].get(baseline, "not run") if ratio is None else f"{number(ratio)}×"
 
 
 def _mebibytes(result: Any) -> str:
@@ -32,11 +32,11 @@ def table(reports: Sequence[dict[str, Any]]) -> str:
     rows = [[*header, *["Graph, ms", "vs compile's graph"] * graphs, "MiB: cibext / eager / compile"]]
     for report in reports:
         case, results = Case(**report["case"]), report["contenders"]
-        row = [case.op, case.shape, case.dtype + ", ragged" * case.ragged]
-        row += [_number(1e3 * results["cibext"]["median"]), _number(1e3 * report["floor"])]
+        row = [case.op, case.shape, case.variant]
+        row += [number(1e3 * results["cibext"]["median"]), number(1e3 * report["floor"])]
         row += [_ratio(report, name) for name in BASELINES]
         if "cibext+graph" in results:
-            row += [_number(1e3 * results["cibext+graph"]["median"]), _ratio(report, "compile+graph", "cibext+graph")]
+            row += [number(1e3 * results["cibext+graph"]["median"]), _ratio(report, "compile+graph", "cibext+graph")]
         elif graphs:
             row += ["not run"] * 2
         rows.append([*row, " / ".join(_mebibytes(results.get(name)) for name in ("cibext", "eager", "compile"))])

@@ -25,6 +25,8 @@ _LEAST_CAPABILITY = (7, 0)  # as in cmake/Cuda.cmake
 signature = _C.signature
 AMD: bool = getattr(_C, "amd", False)
 CPU_ISAS = [name for name in ("baseline", "avx2", "avx512") if hasattr(_C, name)]
+if not CPU_ISAS:
+    raise ImportError("cibext was built with CIBEXT_NATIVE=1 on a later processor than this one: build it again here.")
 _cpu_isa = os.environ.get("CIBEXT_CPU_ISA", "").strip().lower() or CPU_ISAS[-1]
 if _cpu_isa not in CPU_ISAS:
     raise ValueError(f"CIBEXT_CPU_ISA is {_cpu_isa!r}, but this processor can run only {', '.join(CPU_ISAS)}")
@@ -37,7 +39,7 @@ def build_info() -> dict[str, Any]:
 
     `cuda_archs` lists the GPU architectures, as in TORCH_CUDA_ARCH_LIST, and is empty for a CPU-only build.
     `cuda_version` is the toolkit's, or None. `cpu_isa` is the instruction set in use, one of `cpu_isas`, those that
-    this processor can run. `openmp` says whether the CPU kernels are threaded, and `compiler` what compiled them.
+    were built and that this processor can run. `openmp` says whether the CPU kernels are threaded, and `compiler` what compiled them.
 
     >>> build_info()["cpu_isa"] in ("baseline", "avx2", "avx512")
     True

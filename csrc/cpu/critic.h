@@ -16,7 +16,7 @@ namespace {
 constexpr int kTileRows = kVectorBytes == 64 ? 8 : 4;  // rows of a in registers
 constexpr int64_t kBlock = 32;                         // rows are padded to a multiple of this
 constexpr int64_t kTile = 2 * kBlock;                  // the backward pass takes kTile x kTile scores at a time
-constexpr float kLargestShifted = 256;  // of b - k, for the shortcuts
+constexpr float kLargestShifted = 256;                 // of b - k, for the shortcuts
 
 // Rows as vectors of T, laid out [vector of hidden units][row] and padded with zeros.
 template <class T>

@@ -13,8 +13,7 @@ namespace {
 template <class T>
 struct Slopes {
   T *top, *off, *diagonal;
-  explicit Slopes(const Tensor& stats)
-      : top(elements<T>(stats)), off(top + stats.width), diagonal(off + stats.width) {}
+  explicit Slopes(const Tensor& stats) : top(elements<T>(stats)), off(top + stats.width), diagonal(off + stats.width) {}
 };
 
 // `sum` is over the row's mismatched pairs: of exp(S - top), or of softplus(S) for JSD.

@@ -28,7 +28,8 @@ void scores_backward(const ScoresBackward& args, const Context& context) {
     const Critic<T> critic(args, context, rows_a[0], rows_b[0]);
     const Gradients<T> gradients(critic, context, [&](int64_t i, int64_t rows, int64_t j, int64_t columns, T* tile) {
       for (int64_t r = 0; r < rows; ++r)
-        std::copy_n(elements<T>(args.grad_scores) + (i + r) * args.grad_scores.row_stride + j, columns, tile + r * kTile);
+        std::copy_n(elements<T>(args.grad_scores) + (i + r) * args.grad_scores.row_stride + j, columns,
+                    tile + r * kTile);
     });
     gradients.store(args, context, T(1));
   });

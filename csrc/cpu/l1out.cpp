@@ -69,8 +69,7 @@ class Coefficients {
     for (int64_t i = 0; i < round_up(own.count, kTileI); ++i) {
       const int64_t row = own[std::min(i, own.count - 1)];
       V* to = packed_t + i / kTileI * kTileI * vectors_ + i % kTileI;
-      for_vectors<T>(0, t_.width,
-                     [&](int64_t d, auto lanes) CIB_LAMBDA { *to = t.load(row, d, lanes), to += kTileI; });
+      for_vectors<T>(0, t_.width, [&](int64_t d, auto lanes) CIB_LAMBDA { *to = t.load(row, d, lanes), to += kTileI; });
     }
     for (int64_t j = 0; j < all.count; j += kTileJ) {
       double log_dets[kTileJ];

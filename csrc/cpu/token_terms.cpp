@@ -111,7 +111,8 @@ class Few {
       squares[r] += c * c;
     });
     bool settled = true;
-    for (int r = 0; r < Count; ++r) settled &= norm_[r].measure(T(sum_lanes(sums[r])), T(sum_lanes(squares[r])), width_);
+    for (int r = 0; r < Count; ++r)
+      settled &= norm_[r].measure(T(sum_lanes(sums[r])), T(sum_lanes(squares[r])), width_);
     return settled;
   }
 
@@ -126,8 +127,7 @@ template <class How, class Body>
 CIB_INLINE void for_few(const Tensor& tokens, int64_t group, Rows rows, Body body) {
   const typename How::Tokens x(tokens, group);
   int64_t i = 0;
-  for (; i + kRowsAtOnce <= rows.count; i += kRowsAtOnce)
-    body(Few<How, kRowsAtOnce>(x, tokens.width, rows.index + i));
+  for (; i + kRowsAtOnce <= rows.count; i += kRowsAtOnce) body(Few<How, kRowsAtOnce>(x, tokens.width, rows.index + i));
   for (; i < rows.count; ++i) body(Few<How, 1>(x, tokens.width, rows.index + i));
 }
 
@@ -243,7 +243,7 @@ void chunk_gradients(const TokenTermsBackward& args, const Chunk& chunk, int ten
     T slope = find_lines<T>(args, chunk.sample, role == kText ? kText : kVisual, false, lines);
     if (role == kBoth) slope += find_lines<T>(args, chunk.sample, kText, true, lines);
     for_few<How>(tokens, chunk.group, with_role[role],
-                          [&](const auto& few) CIB_LAMBDA { few.store_gradients(gradient, slope, lines); });
+                 [&](const auto& few) CIB_LAMBDA { few.store_gradients(gradient, slope, lines); });
   }
 }
 

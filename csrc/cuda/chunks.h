@@ -91,7 +91,8 @@ CIB_DEVICE RowBits rows_on_side(const Args& a, const Chunk& chunk, int side) {
   const int64_t end = least(chunk.real_end, tokens_of(side, a).rows);
   if (!mask.present()) return first_rows(end - chunk.begin);
   const RowBits low = real_rows(mask, chunk.group, chunk.begin, end);
-  return end - chunk.begin <= kWarp ? low : low | RowBits{real_rows(mask, chunk.group, chunk.begin + kWarp, end)} << kWarp;
+  return end - chunk.begin <= kWarp ? low
+                                    : low | RowBits{real_rows(mask, chunk.group, chunk.begin + kWarp, end)} << kWarp;
 }
 
 // Removes the lowest bit and returns its place, or -1.

@@ -48,7 +48,11 @@ struct BoundSlope {
     if (!stats) return entry;
     const Real s = cap(entry), factor = i == j ? stats[kDiagonal * pitch + i] : -stats[kOff * pitch + i];
     const Real e = exp(jsd ? (i == j ? s : -s) : s - stats[kOffset * pitch + i]);
-    return upstream(grad_value, grad_loss, in_loss) * factor * (jsd ? 1 / (1 + e) : i == j ? 1 : e) * cap.derivative(entry);
+    return upstream(grad_value, grad_loss, in_loss) * factor *
+           (jsd      ? 1 / (1 + e)
+            : i == j ? 1
+                     : e) *
+           cap.derivative(entry);
   }
 };
 

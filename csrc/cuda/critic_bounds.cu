@@ -144,7 +144,8 @@ void bound_backward(const BoundBackward& a, const Context& context) {
   const Launcher launcher(context);
   with_real(a.a, [&](auto zero) {
     using Real = decltype(zero);
-    const BoundSlope<Real> slope{elements<Real>(a.stats), a.grad_value, a.grad_loss, static_cast<Real>(-a.beta), a.a.rows + 1, Cap<Real>(a.cap),
+    const BoundSlope<Real> slope{elements<Real>(a.stats),    a.grad_value, a.grad_loss,
+                                 static_cast<Real>(-a.beta), a.a.rows + 1, Cap<Real>(a.cap),
                                  a.bound == Bound::Jsd};
     write_critic_gradients(launcher, {a.a, a.b, a.weight, a.bias, a.mask}, a.scores, slope,
                            {a.grad_a, a.grad_b, a.grad_weight, a.grad_bias});

@@ -135,7 +135,7 @@ CIB_DEVICE int64_t sum_terms(const Form& form, int s, const Place<P>& place, Ran
 // Finishes one feature from slot(side, k), and returns its share of the value.
 template <class Form, class Slot>
 CIB_DEVICE double finish_feature(const Form& form, int64_t group, int64_t column, const Array<int64_t, 2>& counts,
-                               Slot slot) {
+                                 Slot slot) {
   using Real = typename Form::Real;
   Array<Moments<Real, Form::kShifts, Form::kTerms>, Form::kSides> moments{};
 #pragma unroll
@@ -282,8 +282,8 @@ Totals find_moments(const Launcher& launcher, const Form& form) {
     plan.split = {tiles, parts};
     plan.totals.per_group = parts == 1 ? tiles : ceil_div(width, kWarp);
     std::tie(plan.totals.shares, plan.totals.counts, plan.part_sums, plan.part_counts) =
-        launcher.scratch<double, int64_t, Real, int64_t>(groups * plan.totals.per_group,
-                                                         groups * Form::kSides, stored * Form::kSlots * width, stored);
+        launcher.scratch<double, int64_t, Real, int64_t>(groups * plan.totals.per_group, groups * Form::kSides,
+                                                         stored * Form::kSlots * width, stored);
     const Grid grid{groups * tiles * parts, kRowThreads, sizeof(MomentsMemory<Form, P>)};
     launcher.launch(sum_moments<Form, P>, grid, form, plan);
   });

@@ -38,7 +38,8 @@ CIB_DEVICE int element_bytes(DType dtype) {
 
 template <class P>
 CIB_DEVICE char* address(const Tensor& x, int64_t group, int64_t row, int64_t column) {
-  return static_cast<char*>(x.data) + (group * x.group_stride + row * x.row_stride + column) * element_bytes<P>(x.dtype);
+  return static_cast<char*>(x.data) +
+         (group * x.group_stride + row * x.row_stride + column) * element_bytes<P>(x.dtype);
 }
 
 // How many bytes of the pack at `column` lie inside the tensor.

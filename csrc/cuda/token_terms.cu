@@ -160,10 +160,12 @@ __global__ void __launch_bounds__(kTotalsThreads)
   auto& block = shared_memory<BlockReduce>();
   const auto rows_of = [&](int64_t sample, int side) { return scratch.sample_rows[sample * kModalities + side]; };
   Terms sum{}, counted{};
-  for (int64_t k = thread_index(); k < chunks.samples * scratch.per_sample; k += kTotalsThreads) sum += scratch.shares[k];
+  for (int64_t k = thread_index(); k < chunks.samples * scratch.per_sample; k += kTotalsThreads)
+    sum += scratch.shares[k];
   for (int64_t sample = thread_index(); sample < chunks.samples; sample += kTotalsThreads) {
     const bool visual = rows_of(sample, kVisual) > 0, text = rows_of(sample, kText) > 0;
-    counted += chunks.well_formed(sample) ? Terms{1.0 * visual, 1.0 * text, 1.0 * (visual && text)} : Terms{NAN, NAN, NAN};
+    counted +=
+        chunks.well_formed(sample) ? Terms{1.0 * visual, 1.0 * text, 1.0 * (visual && text)} : Terms{NAN, NAN, NAN};
     elements<bool>(a.paired)[sample] = visual && text;
   }
   sum = sum.map([&](double x) { return block.sum(x); });
@@ -302,7 +304,8 @@ void token_terms_forward(const TokenTermsForward& a, const Context& context) {
         launcher.scratch<Real, int, int64_t, Terms>(slots * kChunkSumsRows * plan.width, slots, samples * kModalities,
                                                     samples * scratch.per_sample);
     if (!whole) {
-      scratch.sums = {sums, a.stats_v.dtype, slots, kChunkSumsRows, plan.width, kChunkSumsRows * plan.width, plan.width, 1};
+      scratch.sums = {sums, a.stats_v.dtype, slots, kChunkSumsRows, plan.width, kChunkSumsRows * plan.width, plan.width,
+                      1};
     }
     const Grid grid{plan.blocks(), plan.threads, sizeof(typename Shape::Memory)};
     launcher.launch(sum_chunks<Shape>, grid, a, plan, scratch);
