@@ -32,18 +32,18 @@ gpu-check:
 clean:
 	rm -rf .venv build dist cibext.egg-info cibext/_C.*.so
 
-# $(call install,EXTRA,VARIABLES)
+# $(call install,EXTRA,BUILD VARIABLES,PIP FLAGS)
 define install
 	@echo "Installing into .venv and compiling the kernels."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
-	$(2) $(BIN)/pip install --quiet --no-compile --editable ".[$(1)]"
+	$(BIN)/pip install --quiet $(3) "$(TORCH)"
+	$(2) $(BIN)/pip install --quiet $(3) --editable ".[$(1)]"
 	@$(BIN)/python -c 'import cibext; print("Built:", cibext.build_info())'
 	@touch $@
 endef
 
 .venv/.demo: pyproject.toml $(NATIVE)
-	$(call install,vqa,CIBEXT_NATIVE=1)
+	$(call install,vqa,CIBEXT_NATIVE=1,--no-compile)
 
 .venv/.built: pyproject.toml $(NATIVE)
 	$(call install,dev)

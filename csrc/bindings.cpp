@@ -104,7 +104,6 @@ void define(py::module_& backend, const char* name, void (*kernel)(const Args&, 
 PYBIND11_MODULE(_emulated, m) {
 #else
 PYBIND11_MODULE(_C, m) {
-  m.def("signature", signature);
   m.attr("cuda_archs") = CIBEXT_CUDA_ARCHS;
   m.attr("cuda_version") = CIBEXT_CUDA_VERSION;
   m.attr("compiler") = CIBEXT_COMPILER;
@@ -127,5 +126,6 @@ PYBIND11_MODULE(_C, m) {
   CIB_DEFINE_BACKEND(cuda)
   m.attr("cuda").cast<py::module_>().def("unusable_reason", cib::cuda::unusable_reason);
 #endif
+  m.def("signature", signature);
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }

@@ -2,8 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+GPUS = ["cuda"] if torch.cuda.is_available() else []
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +15,14 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no test data: set CIBEXT_TEST_DATA")
     return folder
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request):
+    return request.param
+
+
+def pytest_configure():
+    """NVIDIA's images switch TF32 on, which would put every reference 4e-4 out."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False

@@ -1,9 +1,14 @@
+import gc
 import json
+import re
+import weakref
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
+from benchmarks import report
 from cibext import ops
 from cibext._bench import machine, race
 from cibext._bench.cases import OPS, Case
@@ -40,6 +45,51 @@ def test_doctor_passes_and_says_what_was_built(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert all(word in printed for word in ["cuda_archs", "cpu_isa", *OPS])
+
+
+def test_tf32_is_off_in_the_doctor_and_the_race_and_back_on_afterwards(monkeypatch):
+    seen, club = set(), ops.club
+    monkeypatch.setattr(ops, "club", lambda **given: seen.add(torch.backends.cuda.matmul.allow_tf32) or club(**given))
+    torch.set_float32_matmul_precision("high")
+    try:
+        race.Race(Case("club", 4, 6, 4, 12), CPU, ["eager"]).round()
+        assert main(["doctor"]) == 0
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {False}
+
+
+def test_a_captured_step_keeps_its_inputs_alive(monkeypatch):
+    for name in ("Stream", "current_stream", "stream", "CUDAGraph", "graph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    arguments = Case("club", 2, 3, 2, 4).arguments(CPU)
+    captured = weakref.ref(arguments["t"])
+    replay = race._graphed(race.make_step(ops.club, arguments))
+    del arguments
+    gc.collect()
+    assert captured() is not None
+    assert len(replay()) == 4
+
+
+def test_the_readme_and_the_manual_show_the_committed_results():
+    for page, text in report.pages(report.load(report.RESULTS)).items():
+        assert "<!-- generated -->" in text
+        assert text == page.read_text(encoding="utf-8"), "run: python -m benchmarks.report"
+
+
+def test_results_of_the_first_release_open_and_newer_ones_are_refused(tmp_path, capsys):
+    case = {"op": "loss", "batch": 64, "tokens": 36, "words": 20, "dim": 768, "hidden": 384}
+    times = {"cibext": {"peak_bytes": 1, "median": 0.01}, "eager": {"peak_bytes": 1, "median": 0.03}}
+    results = [{"case": case | {"dtype": "float32", "ragged": False}, "floor": 0.003, "contenders": times}]
+    about = machine.describe(CPU) | {"bytes_per_second": 1e9, "operations_per_second": 1e9}
+    document = {"format_version": 1, "machine": about, "results": results, "host_seconds": {"club": 1.48e-4}}
+    (tmp_path / "cpu-old.json").write_text(json.dumps(document))
+    report.main(tmp_path)
+    assert re.search(r"(?s)`club` \| 148 .* 3×.*met +loss .* over eager: 3\.00", capsys.readouterr().out)
+    (tmp_path / "cpu-old.json").write_text(json.dumps(document | {"format_version": 2}))
+    with pytest.raises(SystemExit, match="format version 2"):
+        report.main(tmp_path)
 
 
 def test_a_baseline_that_would_not_fit_is_reported_and_not_run(monkeypatch):

@@ -51,11 +51,26 @@ def test_the_architecture_list_is_obeyed_exactly(folder, wanted, codes):
 
 
 @needs_nvcc
-@pytest.mark.parametrize(("wanted", "message"), [("90", "entries look like 8.0"), ("2.0", "cannot build for 2.0")])
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        ("90", "entries look like 8.0"),
+        ("9.9", "cannot build for 9.9"),
+        ("6.1;8.0", "need compute capability 7.0 (Volta) or later, and CUDA 11.8"),
+        ("Pascal", "cannot be built for 6.0"),
+    ],
+)
 def test_a_bad_architecture_is_refused(folder, wanted, message):
     messages, commands = configure(folder, TORCH_CUDA_ARCH_LIST=wanted)
     assert message in messages
     assert not commands
+
+
+def test_a_native_build_has_only_what_this_machine_runs(folder):
+    messages, commands = configure(folder, CIBEXT_NATIVE="1")
+    assert set(re.findall(r"-DCIB_ISA=(\w+)", commands)) == {cibext.build_info()["cpu_isas"][-1]}, messages
+    assert "club.cu" not in commands  # no GPU is visible
+    assert "CIBEXT_NATIVE must be 0 or 1" in configure(folder, CIBEXT_NATIVE="yes")[0]
 
 
 def test_cuda_can_be_forced_off_and_a_missing_nvcc_is_announced(tmp_path):

@@ -124,7 +124,7 @@ class Eager:
 
     def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The same where both sides are rows of `t`. Normalised rows can afford E[t²] − E[t]²."""
-        weights = torch.stack([mask / mask.sum(1, keepdim=True) for mask in (mask_v, mask_l)], 1).to(t.dtype)
+        weights = torch.stack([mask.to(t.dtype) / mask.sum(1, keepdim=True) for mask in (mask_v, mask_l)], 1)
         means = weights @ t
         variances = (weights.sum(1) * t.square().sum(2)).sum(1) - means.square().sum((1, 2))
         mean_v, mean_l = means.unbind(1)

@@ -39,7 +39,7 @@ def keep_freed_memory() -> None:
 def exact_products() -> Iterator[None]:
     """Switches TF32 off. NVIDIA's images switch it on, and it puts the critic's layers 4e-4 out."""
     # torch has an overall setting and one for each back end, and refuses to read the first if they disagree.
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     own = [backend.fp32_precision for backend in backends]
     try:
         overall = torch.get_float32_matmul_precision()

@@ -39,7 +39,8 @@ def build_info() -> dict[str, Any]:
 
     `cuda_archs` lists the GPU architectures, as in TORCH_CUDA_ARCH_LIST, and is empty for a CPU-only build.
     `cuda_version` is the toolkit's, or None. `cpu_isa` is the instruction set in use, one of `cpu_isas`, those that
-    were built and that this processor can run. `openmp` says whether the CPU kernels are threaded, and `compiler` what compiled them.
+    were built and that this processor can run. `openmp` says whether the CPU kernels are threaded, and `compiler` what
+    compiled them.
 
     >>> build_info()["cpu_isa"] in ("baseline", "avx2", "avx512")
     True

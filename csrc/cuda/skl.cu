@@ -22,7 +22,7 @@ struct DivergenceForward : ForwardForm<Real, 1, Inputs, 0, 1> {
     }
   }
 
-  CIB_DEVICE Real finish(int64_t, int64_t, const Array<Moments<Real, 0, 1>, 1>& m) const { return m[0].mean; }
+  CIB_DEVICE Real finish(int64_t, int64_t, const Array<Moments<Real, 0, 1>, 1>& m) const { return m[0].mean[0]; }
 };
 
 template <class Real, int Inputs>
@@ -31,7 +31,7 @@ struct DivergenceBackward : GroupBackwardForm<Real, 1, Inputs> {
 
   CIB_DEVICE Array<Real, Inputs> gradients(Real weight, Array<Real, Inputs> x) const {
     if constexpr (Inputs == 2) {
-      return weight * (x[0] - x[1]), weight * (x[1] - x[0]);
+      return {{weight * (x[0] - x[1]), weight * (x[1] - x[0])}};
     } else {
       const Array<Real, 3> g = divergence(x).gradients();
       return {{weight * g[0], -weight * g[0], weight * g[1], weight * g[2]}};

@@ -8,6 +8,8 @@ add_compile_options(-fno-strict-aliasing -Wno-unknown-pragmas $<$<CXX_COMPILER_I
 add_library(runtime OBJECT runtime.cpp)
 target_compile_options(runtime PRIVATE -O2 $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-fcf-protection=none>)
 
+target_link_libraries(runtime PUBLIC ${CMAKE_DL_LIBS})
+
 add_library(bindings OBJECT ${PROJECT_SOURCE_DIR}/csrc/bindings.cpp)
 target_compile_definitions(bindings PRIVATE CIBEXT_WITH_CUDA CIBEXT_NO_CPU)
 target_link_libraries(bindings PUBLIC pybind11::headers Python::Module)

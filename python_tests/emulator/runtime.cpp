@@ -6,16 +6,20 @@
 //   CIBEXT_EMULATOR_ORDER  of blocks, warps and lanes: forward (the default), reverse or shuffled
 //   CIBEXT_EMULATOR_CARD   tiny: one multiprocessor and small panels, so that small inputs take large inputs' paths
 //   CIBEXT_EMULATOR_LOG    a file that gets "device stream blocks threads" for each launch; nothing is run
+//   CIBEXT_EMULATOR_RAN    a file that gets each kernel's address in the module, when it first runs
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -169,9 +173,17 @@ const char* invalid(const cudaLaunchConfig_t& config) {
   return config.dynamicSmemBytes > kSharedBytes ? "too much shared memory" : nullptr;
 }
 
+void note_first_run(const void* kernel) {
+  static std::set<const void*> ran;
+  const char* path = std::getenv("CIBEXT_EMULATOR_RAN");
+  Dl_info module;
+  if (!path || !ran.insert(kernel).second || !dladdr(kernel, &module)) return;
+  std::ofstream(path, std::ios::app) << static_cast<const char*>(kernel) - static_cast<char*>(module.dli_fbase) << '\n';
+}
+
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread) {
   static std::mutex one_grid;
   const std::lock_guard<std::mutex> lock(one_grid);
   failure = invalid(config);
@@ -182,6 +194,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
                  config.blockDim.x);
     std::fclose(log);
   } else if (!failure) {
+    note_first_run(kernel);
     body = &thread;
     run_grid(config);
   }

@@ -1,6 +1,7 @@
 """The CUDA kernels and launchers, compiled for the CPU. One file, so that one worker builds them, once."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator ne
 
 BUILD = ROOT / "build" / "emulator"  # kept, so that a second run compiles only what changed
 # The tests that take every path of every kernel, and that a race or an overrun would spoil.
-PATHS = "random_shapes or recomputing or padding or few_real or empty or expanded or unequal"
+PATHS = "random_shapes or recomputing or padding or few_real or empty or expanded or unequal or packed"
 
 
 def run(*command, **variables):
@@ -51,8 +52,20 @@ def run_op_tests(module, *selection, **variables):
     assert " passed" in output
 
 
-def test_every_kernel_test_passes(plain):
-    run_op_tests(plain, CIBEXT_EMULATOR_ORDER="shuffled")
+def kernels_in(module):
+    """The name of each compiled kernel, by its address."""
+    symbols = [line.split(maxsplit=2) for line in run("nm", "--defined-only", module).splitlines()]
+    kernel = re.compile(r"_ZN3cib4cuda(12_GLOBAL__N_1)?\d+[a-z0-9_]+B6kernel[^.]*")  # not its lambdas or its cold parts
+    return {int(address, 16): name for address, _, name in symbols if kernel.fullmatch(name)}
+
+
+def test_every_kernel_test_passes_and_every_kernel_is_launched(plain, tmp_path):
+    """On a card of an H100's size, so that a run on a real one launches them all too."""
+    run_op_tests(plain, CIBEXT_EMULATOR_ORDER="shuffled", CIBEXT_EMULATOR_RAN=str(tmp_path / "ran"))
+    compiled, ran = kernels_in(plain), set(map(int, (tmp_path / "ran").read_text().split()))
+    assert ran <= compiled.keys()
+    idle = [name for address, name in compiled.items() if address not in ran]
+    assert not idle, f"no op test launches:\n{run('c++filt', *idle)}"
 
 
 @pytest.mark.parametrize(("order", "card"), [("forward", "tiny"), ("reverse", "usual")])
@@ -66,7 +79,7 @@ def test_under_address_and_undefined_behaviour_sanitizers():
     # Python was not built with the sanitizer, which must be loaded first, and finds C++'s exceptions only then.
     libraries = [run("g++", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")]
     sanitizer = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    selection = "(recomputing and (nwj or l1out)) or few_real or empty or unequal or float64 or views"
+    selection = "(recomputing and (nwj or l1out)) or few_real or empty or unequal or float64 or views or packed"
     run_op_tests(module, "-k", selection, CIBEXT_EMULATOR_CARD="tiny", **sanitizer)
 
 
@@ -113,6 +126,13 @@ def test_launches_at_the_papers_shape(launches, name):
 def test_one_huge_group_fills_the_card(launches, name):
     evaluate(native(name), make(name, 1, 2304, 768))
     assert sum(blocks >= 132 for _, _, blocks, _ in launches()) >= 2, launches()
+
+
+def test_a_decoders_loss_takes_eight_native_launches_and_fills_the_card(launches):
+    sequence, image = torch.empty(8, 800, 2048, dtype=torch.bfloat16, requires_grad=True), torch.ones(8, 800).bool()
+    cibext.CIBLoss(2048, normalize=True, critic_embed=False)(sequence, sequence, image, ~image).loss.backward()
+    assert len(launches()) == 8
+    assert min(launches()[0][2], launches()[-1][2]) >= 2 * 132
 
 
 def test_the_default_loss_takes_seven_native_launches(launches):

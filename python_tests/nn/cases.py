@@ -16,6 +16,8 @@ OPTIONS = [
     {"terms": "no_lower"},
     {"scope": "batch"},
     {"normalize": True},
+    {"normalize": True, "critic_embed": False, "lower": "infonce"},
+    {"normalize": True, "terms": "compression", "text_dim": 3},
     {"text_dim": 3},
     {"text_dim": 16, "terms": "no_lower"},
     {"pairing": "matched"},

@@ -80,7 +80,9 @@ def _pooled(cib, pairs):
     if cib.terms == "no_lower":
         return None, None, mean(divergences)
     rows_v, rows_l = (torch.stack([pair[side][0].mean(0) for pair in pairs]) for side in (0, 1))
-    return cib.critic.embed_v(rows_v), cib.critic.embed_l(rows_l), mean(divergences)
+    if cib.critic_embed:
+        rows_v, rows_l = cib.critic.embed_v(rows_v), cib.critic.embed_l(rows_l)
+    return rows_v, rows_l, mean(divergences)
 
 
 def _matched(cib, pairs, batch):

@@ -4,7 +4,6 @@ import math
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cibext
 from cibext.nn._pairing import fold, match
@@ -110,27 +109,6 @@ def test_a_module_cast_to_another_dtype_takes_float32_tokens(options, dtype):
     tolerance = 1e-2 if dtype == torch.bfloat16 else 1e-5
     assert_close(out, expected, check_dtype=False, rtol=tolerance, atol=tolerance)
     assert out.loss.element_size() >= 4 and all(grad.isfinite().all() for grad in grads.values())
-
-
-class _Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view:
-            self.calls.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-def test_default_forward_is_two_fused_ops_four_products_and_the_sum():
-    cib = make_loss({})
-    batch = make_batch(cib)
-    batch["mask_l"] = batch["mask_l"].bool()
-    with _Calls() as log:
-        cib(**batch)
-    assert sum(call.namespace == "cibext" for call in log.calls) == 2
-    assert len(log.calls) <= 10, log.calls
 
 
 @every_option

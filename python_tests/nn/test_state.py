@@ -41,6 +41,8 @@ def test_version_1_layout_of_the_loss():
     }
     halves = {"critic.hidden_v.weight": (12, 4), "critic.hidden_l.weight": (12, 4)}
     assert layout(make_loss({"pairing": "matched"})) == {"format_version": (), **halves, **scorer}
+    whole = {"critic.hidden_v.weight": (12, 8), "critic.hidden_l.weight": (12, 8)}
+    assert layout(make_loss({"critic_embed": False})) == {"format_version": (), **whole, **scorer}
     assert make_loss({"terms": "compression"}).state_dict() == {"format_version": 1}
 
 

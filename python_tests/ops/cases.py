@@ -1,6 +1,7 @@
 """Inputs for each op, and the comparison of an implementation with the literal float64 sums."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cibext import ops, reference
 
@@ -115,3 +116,29 @@ def check(name, arguments, device, tolerance=TOLERANCE):
 def assert_identical(first, second):
     for key in first:
         assert torch.equal(first[key], second[key]), key
+
+
+def assert_same_at_any_thread_count(name, arguments):
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(evaluate(native(name), arguments))
+    finally:
+        torch.set_num_threads(threads)
+    assert_identical(*results)
+
+
+class Dispatched(TorchDispatchMode):
+    """Records each op that crosses the dispatcher, with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+    def ours(self):
+        return [call for call in self.calls if call[0].namespace == "cibext"]

@@ -5,10 +5,10 @@ import torch
 
 from cibext.ops import _native, _plans, _spec
 
+from ..conftest import GPUS
 from ..emulator import load
 
 EMULATOR = os.environ.get("CIBEXT_TEST_EMULATOR")
-GPUS = ["cuda"] if torch.cuda.is_available() else []
 
 if EMULATOR:
     _native.emulate(load(EMULATOR))
@@ -20,11 +20,6 @@ def backend(request, monkeypatch):
     if request.param in _native.CPU_ISAS:
         monkeypatch.setattr(_native, "_cpu", getattr(_native._C, request.param))
     return "cuda" if request.param == "cuda" else "cpu"
-
-
-@pytest.fixture(params=["cpu", *GPUS])
-def device(request):
-    return request.param
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """The papers' formulas as written: float64 double sums over the selected rows, sharing no algebra with the package."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 
 def _real(mask, *tensors):
@@ -76,7 +78,29 @@ def gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p=None, mask_q=None,
     return _over_groups(one_group, [mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q], reduction)
 
 
-def token_terms(t_v, t_l, mask_v=None, mask_l=None):
+def _normalised(t, mask):
+    def one(x):
+        centred = x - x.mean()
+        return centred / (centred.square().mean() + 1e-5).sqrt()
+
+    real = torch.ones(t.shape[:2], dtype=torch.bool) if mask is None else mask != 0
+    return t.index_put((real,), torch.vmap(one)(t[real])) if real.any() else t
+
+
+def _padded(t, mask, cu_seqlens):
+    """One row for each packed sample, and its mask."""
+    real = torch.ones(t.shape[1], dtype=torch.bool) if mask is None else mask[0] != 0
+    spans = [slice(*pair) for pair in pairwise(cu_seqlens.tolist())]
+    return (pad_sequence([x[span] for span in spans], batch_first=True) for x in (t[0], real))
+
+
+def token_terms(t_v, t_l, mask_v=None, mask_l=None, cu_seqlens=None, normalize=False):
+    t_l = t_v if t_l is None else t_l
+    if cu_seqlens is not None:
+        (t_v, mask_v), (t_l, mask_l) = _padded(t_v, mask_v, cu_seqlens), _padded(t_l, mask_l, cu_seqlens)
+    if normalize:
+        t_v, t_l = _normalised(t_v, mask_v), _normalised(t_l, mask_l)
+
     def means(t, mask):
         rows = [_real(mask if mask is None else mask[b], t[b])[0] for b in range(len(t))]
         return torch.stack([x.sum(0) / max(len(x), 1) for x in rows]) if rows else t.sum(1)
@@ -104,5 +128,5 @@ def _bound(formula):
 
 nwj = _bound(lambda true, off, scores: true.mean() - (off - 1).exp().mean())
 infonce = _bound(lambda true, off, scores: (true - scores.logsumexp(1)).mean() + math.log(len(true)))
-mine = _bound(lambda true, off, scores: true.mean() - off.exp().mean().log())
+mine = _bound(lambda true, off, scores: true.mean() - off.logsumexp((0, 1)) + math.log(off.numel()))
 jsd = _bound(lambda true, off, scores: math.log(4) + F.logsigmoid(true).mean() + F.logsigmoid(-off).mean())

@@ -31,6 +31,7 @@ VARIANTS += [(name, absent) for name in DIVERGENCES for absent in (("logvar_p",)
 VARIANTS += [(name, ("logvar_p", "logvar_q")) for name in DIVERGENCES]
 VARIANTS += [("nwj", ("bias",)), ("critic_scores", ("bias",))]
 variants = pytest.mark.parametrize(("name", "absent"), VARIANTS, ids=["-".join([n, *a]) for n, a in VARIANTS])
+few_and_many_rows = pytest.mark.parametrize("rows", [20, 70])  # the CPU has a critic for each
 LOCATIONS = ("t", "mu", "mu_p", "mu_q", "t_v", "t_l", "a", "b")
 
 
@@ -65,6 +66,29 @@ def test_float64(backend, name, absent):
 @pytest.mark.parametrize("size", [(2, 36, 768), (1, 5, 2100), (1, 300, 24), (150, 3, 8)], ids=str)
 def test_sizes_that_span_several_tiles(backend, name, size):
     check(name, make(name, *size, masked=size[1] != 36), backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("nwj", (1, 770, 260)), ("nwj", (1, 200, 400)), ("l1out", (132, 50, 8)), ("l1out", (132, 10, 8))],
+    ids=str,
+)
+def test_the_largest_tiles_of_a_gpu(backend, name, size):
+    check(name, make(name, *size, masked=True), backend)
+
+
+@pytest.mark.parametrize(("name", "absent"), [v for v in VARIANTS if v[0] in ("club", *DIVERGENCES)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_split_group_in_each_storage_width(backend, name, absent, dtype):
+    arguments = moved(make(name, 2, 70, 19, masked=True, without=absent), dtype=dtype)
+    check(name, arguments | {"reduction": "none"}, backend)
+
+
+@pytest.mark.parametrize("name", ["club", "token_terms"])
+def test_gradients_that_are_written_past_the_cache(backend, name):
+    arguments = make(name, 4, 257, 1024, masked=True)
+    expected = evaluate(twin(name), moved(arguments, dtype=torch.float64))
+    assert_close(name, evaluate(native(name), moved(arguments, backend)), expected)
 
 
 @pytest.mark.parametrize("name", ["l1out", *BOUNDS])
@@ -113,15 +137,17 @@ def test_l1out_leaves_the_diagonal_out_exactly(backend):
 
 @pytest.mark.parametrize("name", [*BOUNDS, "critic_scores"])
 @pytest.mark.parametrize("row", [0, 5])
-def test_an_outlier_row_spoils_no_other_score(backend, name, row):
-    arguments = make(name, rows=20, width=48)
+@few_and_many_rows
+def test_an_outlier_row_spoils_no_other_score(backend, name, row, rows):
+    arguments = make(name, rows=rows, width=48)
     arguments["b"][row, ::2] = -1e5
     check(name, arguments, backend)
 
 
 @pytest.mark.parametrize("name", ["nwj", "critic_scores"])
-def test_relu_has_slope_0_at_0(backend, name):
-    arguments = make(name, rows=10)
+@few_and_many_rows
+def test_relu_has_slope_0_at_0(backend, name, rows):
+    arguments = make(name, rows=rows)
     check(name, arguments | {"a": arguments["a"].round(), "b": arguments["b"].round()}, backend)
 
 
@@ -130,6 +156,21 @@ def test_relu_has_slope_0_at_0(backend, name):
 def test_scores_of_100_stay_finite(backend, name, sign):
     arguments = make(name, rows=12) | {"bias": torch.tensor([sign * 100.0])}
     check(name, arguments | {"score_cap": 30.0 if name == "nwj" else None}, backend)
+
+
+def test_many_rows_at_mean_1000(backend):
+    check("nwj", relocated(make("nwj", rows=70, width=40), 1000, 0.01), backend)
+
+
+@pytest.mark.parametrize("name", ["infonce", "mine", "jsd"])
+@pytest.mark.parametrize("scale", [1e2, 1e3, 1e4])
+@few_and_many_rows
+def test_the_error_at_large_scores_is_the_documented_one(backend, name, scale, rows):
+    arguments = relocated(make(name, rows=rows, width=48), 0, scale)
+    arguments["b"][1::2] = arguments["b"][::2] + torch.randn(rows // 2, 48)  # near ties, which rounding shifts most
+    top = largest(native("critic_scores")(**arguments))
+    check(name, arguments, backend, tolerance=2e-5 + 4e-7 * top)
+    check(name, moved(arguments, dtype=torch.float64), backend, tolerance=1e-9)
 
 
 def test_infonce_with_a_nearly_perfect_critic(backend):

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cibext import _torch
 from cibext.ops import _dense
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -33,6 +34,14 @@ def test_values_and_gradients_match_float64(view, n, d, h, biased):
     results = value, *torch.autograd.grad(value, inputs, upstream)
     for got, wanted in zip(results, (expected, *torch.autograd.grad(expected, exact, upstream.double())), strict=True):
         assert (got - wanted).abs().max() <= 2e-5 * wanted.abs().max()
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_onednn_never_gets_the_gaps_that_make_it_crawl(monkeypatch, view):
+    weights, product = [], _torch.onednn_linear
+    monkeypatch.setattr(_torch, "onednn_linear", lambda *args: weights.append(args[1]) or product(*args))
+    _dense.linear(view(6, 5).requires_grad_(), torch.randn(4, 5, requires_grad=True), None).backward(view(6, 4))
+    assert [weight.is_contiguous() or weight.T.is_contiguous() for weight in weights] == [True] * 3
 
 
 def test_the_second_derivative_is_right():

@@ -8,7 +8,7 @@ import torch
 import cibext
 from cibext.ops import _native
 
-from .cases import ALL, BOUNDS, GAUSSIAN, MASKED, floats, make, native, twin
+from .cases import ALL, BOUNDS, GAUSSIAN, MASKED, evaluate, floats, make, native, twin
 
 SPOILERS = {
     "a list": (TypeError, lambda x: x.tolist()),
@@ -24,6 +24,7 @@ SPOILERS = {
 def test_each_bad_argument_is_named(name, fault, implementation):
     error, spoil = SPOILERS[fault]
     arguments = make(name, masked=True)
+    implementation(name)(**arguments)  # a cached plan must not spare later calls their checks
     for key, x in arguments.items():
         with pytest.raises(error, match=f"^{key} "):
             implementation(name)(**arguments | {key: spoil(x)})
@@ -58,14 +59,19 @@ def test_unknown_reductions(name, reduction):
 @pytest.mark.parametrize("name", BOUNDS)
 @pytest.mark.parametrize("cap", [0, -1.0, math.inf, math.nan, 1e300, "10", True])
 def test_meaningless_caps(name, cap):
+    native(name)(**make(name), score_cap=1)  # which equals True
     with pytest.raises((TypeError, ValueError), match=r"^score_cap"):
         native(name)(**make(name), score_cap=cap)
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_freed_storage(name):
+@pytest.mark.parametrize("offset", [False, True])
+def test_freed_storage(name, offset):
     for key in make(name, masked=True):
         arguments = make(name, masked=True)
+        if offset:  # as in FSDP's flat parameters
+            arguments[key] = torch.stack([arguments[key]] * 2)[1]
+        evaluate(native(name), arguments)  # both plans are now cached
         leaves = [x.requires_grad_() for x in floats(arguments).values()]
         output = native(name)(**arguments)
         arguments[key].untyped_storage().resize_(0)
@@ -94,3 +100,6 @@ def test_unusable_cuda_kernels_give_the_rebuild_command(monkeypatch):
         monkeypatch.setattr(_native._C, "cuda_archs", archs)
         with pytest.raises(RuntimeError, match=r'CIBEXT_CUDA=1 TORCH_CUDA_ARCH_LIST="8\.9" pip install'):
             _native._cuda(0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (6, 1))
+    with pytest.raises(RuntimeError, match=r"need compute capability 7\.0 .* has 6\.1"):
+        _native._cuda(0)

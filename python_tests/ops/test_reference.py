@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import cibext
 
-from .cases import ALL, BOUNDS, MASKED, assert_close, evaluate, exact, make, moved, native, row_inputs, twin
+from .cases import ALL, BOUNDS, MASKED, Dispatched, assert_close, evaluate, exact, make, moved, native, row_inputs, twin
 from .test_accuracy import relocated, variants
 
 
@@ -39,8 +39,18 @@ def test_twins_have_the_same_signature(name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_other_devices_run_the_twin(name):
-    output = native(name)(**moved(make(name, masked=True), "meta"))
-    assert (output[0] if name == "token_terms" else output).is_meta
+    arguments = moved(make(name, masked=True), "meta")
+    with Dispatched() as ours:
+        native(name)(**arguments)
+    with Dispatched() as twins:
+        twin(name)(**arguments)
+    assert [op for op, _ in ours.calls] == [op for op, _ in twins.calls]
+    # Without a mode too: only the twin has a second derivative.
+    first = next(iter(arguments.values())).requires_grad_()
+    output = native(name)(**arguments)
+    output = output[0] if name == "token_terms" else output
+    (gradient,) = torch.autograd.grad(output.square().sum(), first, create_graph=True)
+    assert torch.autograd.grad(gradient.sum(), first)[0].is_meta
 
 
 @pytest.mark.parametrize("name", [*cibext.reference.__all__, "build_info"])

@@ -13,6 +13,7 @@ from .cases import (
     GAUSSIAN,
     MASKED,
     assert_identical,
+    assert_same_at_any_thread_count,
     check,
     evaluate,
     floats,
@@ -143,9 +144,9 @@ def test_offsets_beyond_32_bits(backend, name):
         check(name, arguments | {key: far}, backend)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_nan_in_any_real_input_reaches_the_value(backend, name):
-    arguments = moved(make(name, rows=9), backend)
+@pytest.mark.parametrize(("name", "rows"), [*[(name, 9) for name in ALL], ("nwj", 70)])
+def test_nan_in_any_real_input_reaches_the_value(backend, name, rows):
+    arguments = moved(make(name, rows=rows), backend)
     for options in [{}, {"score_cap": 5.0}] if name in BOUNDS else [{}]:
         for key, x in floats(arguments).items():
             for position in (0, -1):
@@ -171,14 +172,6 @@ def test_each_gradient_can_be_asked_for_alone(backend, name):
         torch.testing.assert_close(alone[key], together[key], rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_the_same_bits_at_any_thread_count(backend, name):
-    arguments = moved(make(name, groups=2, rows=130, width=200, masked=True), backend)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(evaluate(native(name), arguments))
-    finally:
-        torch.set_num_threads(threads)
-    assert_identical(*results)
+@pytest.mark.parametrize(("name", "rows"), [*[(name, 130) for name in ALL], ("nwj", 60)])
+def test_the_same_bits_at_any_thread_count(backend, name, rows):
+    assert_same_at_any_thread_count(name, moved(make(name, groups=2, rows=rows, width=200, masked=True), backend))

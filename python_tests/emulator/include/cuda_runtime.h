@@ -8,7 +8,7 @@
 #include <cstring>
 #include <functional>
 
-#define __global__
+#define __global__ __attribute__((abi_tag("kernel")))  // marks the symbol, so that a test can list every kernel
 #define __device__
 #define __shared__
 #define __grid_constant__
@@ -42,7 +42,7 @@ struct cudaLaunchConfig_t {
 
 namespace emulator {
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread);
 int64_t panel_bytes();
 
 // These three are called by a running thread.
@@ -82,7 +82,7 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel takes at most 4 KiB of parameters");
-  return emulator::launch(*config, [&] { kernel(arguments...); });
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(arguments...); });
 }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(line); }

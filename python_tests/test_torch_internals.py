@@ -1,0 +1,82 @@
+"""The private names of torch that the package leans on. Run this first on a new torch."""
+
+import re
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+
+from cibext import _torch
+
+from .conftest import ROOT
+from .ops.cases import Dispatched
+
+
+def test_no_other_file_uses_a_private_name():
+    private = re.compile(
+        r"\b(torch|forward_ad)(\.\w+)*\._(?!_)\w|torch\.ops\.(?!cibext)|\._(modules|parameters|\w*hooks)\[|_orig_mod\""
+    )
+    files = [path for path in (ROOT / "cibext").rglob("*.py") if private.search(path.read_text(encoding="utf-8"))]
+    assert files == [ROOT / "cibext" / "_torch.py"]
+
+
+def test_every_observer_is_noticed():
+    assert _torch.is_unobserved()
+    for observer in (Dispatched, FakeTensorMode, lambda: torch.device("meta"), forward_ad.dual_level):
+        with observer():
+            assert not _torch.is_unobserved(), observer
+    seen = []
+
+    def probe(x):
+        seen.append(_torch.is_unobserved())
+        return x + 1
+
+    torch.vmap(probe)(torch.ones(2))
+    torch.compile(probe, backend="eager", fullgraph=True)(torch.ones(2))
+    assert seen == [False, False]
+
+
+def test_autograd_and_autocast_can_be_stepped_around():
+    x = torch.ones(2, 2, requires_grad=True)
+    assert _torch.any_requires_grad(None, 3, x) and not _torch.any_requires_grad(x.detach(), "mean")
+    with _torch.below_autograd():
+        assert not (x + 1).requires_grad
+    assert not _torch.any_autocast()
+    with torch.autocast("cpu"):
+        assert _torch.any_autocast()
+        with _torch.without_autocast():
+            assert (x @ x).dtype is torch.float32
+        assert (x @ x).dtype is torch.bfloat16
+
+
+def test_a_bare_apply_records_the_node():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 3 * x)
+        backward = staticmethod(lambda ctx, grad: 7 * grad)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(_torch.bare_apply(Triple)(x), x) == (7,)
+
+
+def test_the_insides_of_a_module():
+    outer = torch.nn.Sequential(layer := torch.nn.Linear(2, 2, bias=False))
+    assert _torch.children(outer) == {"0": layer}
+    assert _torch.parameters(layer) == {"weight": layer.weight, "bias": None}
+    assert _torch.is_untouched(layer, torch.nn.Linear) and not _torch.has_global_hooks()
+    assert _torch.uncompiled(torch.compile(outer)) is _torch.uncompiled(outer) is outer
+    assert _torch.compiler_is_loaded()
+    assert _torch.is_replica(outer._replicate_for_data_parallel()) and not _torch.is_replica(outer)
+
+
+def test_an_asynchronous_assertion_fails():
+    with pytest.raises(RuntimeError, match="planted"):
+        _torch.assert_async(torch.tensor(False), "planted")
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+def test_the_raw_cuda_stream():
+    assert callable(torch._C._cuda_getCurrentRawStream)
+    if torch.cuda.is_available():
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            assert _torch.cuda_stream(side.device.index) == side.cuda_stream
