@@ -6,12 +6,11 @@ python examples/finetune_blip.py --data VQA_RAD_FOLDER --steps 40 --batch-size 4
 
 import argparse
 import random
-import statistics
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
+from _timing import StepTimer
 from _vqa_rad import Question, read_vqa_rad
 from transformers import AutoProcessor, BlipForQuestionAnswering
 
@@ -53,27 +52,6 @@ def encode(questions: list[Question], processor: Any, model: Any) -> dict[str, A
     }
 
 
-def clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-def regulariser_seconds(cib: torch.nn.Module, inputs: tuple[torch.Tensor | None, ...], lr: float) -> float:
-    """The median time of the regulariser's own forward pass, backward pass and optimiser step on `inputs`."""
-    leaves = [x.detach().requires_grad_(x.is_floating_point()) if x is not None else None for x in inputs]
-    device = next(cib.parameters()).device
-    optimizer = torch.optim.AdamW(cibext.param_groups(cib, lr=lr), fused=True)
-    seconds = []
-    for _ in range(11):
-        start = clock(device)
-        cib(*leaves).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        seconds.append(clock(device) - start)
-    return statistics.median(seconds)
-
-
 def main() -> None:
     args = parse_args()
     train, test = read_vqa_rad(args.data)
@@ -92,18 +70,16 @@ def main() -> None:
     def report_probe(step: int) -> None:
         print(f"step {step:4d}  probe task loss {model.eval()(**probe).loss:.4f}", flush=True)
 
-    last: dict[str, Any] = {}  # the regulariser's latest inputs, kept to time it afterwards
-    handle.cib.register_forward_pre_hook(lambda _, inputs: last.update(inputs=inputs))
-    seconds = []
+    timer = StepTimer(handle.cib)
     report_probe(0)
     for step in range(1, args.steps + 1):
         batch = encode(rng.sample(train, min(args.batch_size, len(train))), processor, model)
-        start = clock(model.device)
+        timer.start()
         loss = model.train()(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(clock(model.device) - start)
+        timer.stop()
 
         terms = "  ".join(f"{name} {value:.3f}" for name, value in handle.output._asdict().items() if name != "loss")
         print(
@@ -115,8 +91,7 @@ def main() -> None:
     if args.output:
         model.save_pretrained(args.output)
         processor.save_pretrained(args.output)
-    whole, own = statistics.median(seconds), regulariser_seconds(handle.cib, last["inputs"], args.lr)
-    print(f"median step {whole * 1e3:.0f} ms, of which the regulariser {own * 1e3:.1f} ms ({own / whole:.2%})")
+    print(timer.report())
 
 
 if __name__ == "__main__":

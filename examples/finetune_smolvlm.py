@@ -1,9 +1,10 @@
-"""Fine-tune SmolVLM on VQA-RAD with LoRA, the stock Trainer and CIB. The two lines marked CIB are all it takes.
+"""Fine-tune SmolVLM with LoRA, the stock Trainer and CIB. The two lines marked CIB are all it takes.
 
-    python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER
-    python examples/finetune_smolvlm.py --data VQA_RAD_FOLDER --steps 30 --batch-size 4 --image-size 256   # on a CPU
+    python examples/finetune_smolvlm.py --data FOLDER
+    python examples/finetune_smolvlm.py --data FOLDER --steps 60 --batch-size 4 --image-size 256   # on a CPU
 
-It needs peft, accelerate and pillow; with transformers 5.17, torchvision too.
+FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs peft, accelerate and pillow; with
+transformers 5.17, torchvision too.
 """
 
 import argparse
@@ -13,16 +14,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from _timing import StepTimer
+from _vqa_med import read_vqa_med
 from _vqa_rad import Question, read_vqa_rad
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 import cibext
 
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="the VQA-RAD folder")
+    parser.add_argument("--data", type=Path, required=True, help="the VQA-RAD or VQA-Med folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a hub name or a folder")
     parser.add_argument("--output", default="smolvlm-vqa-rad", help="a folder for checkpoints and the LoRA adapter")
     parser.add_argument("--resume", action="store_true", help="continue from the last checkpoint in --output")
@@ -31,7 +41,9 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--image-size", type=int, default=512, help="in pixels; a multiple of 64")
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--beta", type=float, default=1e-4)
-    parser.add_argument("--probe-size", type=int, default=32, help="test questions on which the task loss is followed")
+    parser.add_argument(
+        "--probe-size", type=int, default=32, help="held-out questions on which the task loss is followed"
+    )
     parser.add_argument("--probe-every", type=int, default=10, help="steps between two looks at them, and checkpoints")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -60,9 +72,21 @@ def collate(questions: list[Question], processor: Any) -> dict[str, torch.Tensor
     return {**batch, "labels": batch["input_ids"].masked_fill(~in_answer, -100)}
 
 
+class Timed(TrainerCallback):
+    def __init__(self, timer: StepTimer) -> None:
+        self.timer = timer
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.timer.start()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.timer.stop()
+
+
 def main() -> None:
     args = parse_args()
-    train, test = read_vqa_rad(args.data)
+    is_med = (args.data / "questions.csv").is_file() and not any(args.data.glob("VQA_RAD*.json"))
+    train, test = read_vqa_med(args.data) if is_med else read_vqa_rad(args.data)
     set_seed(args.seed)
     processor = AutoProcessor.from_pretrained(args.model)
     processor.image_processor.do_image_splitting = False  # one tile per image, not seventeen
@@ -98,6 +122,7 @@ def main() -> None:
         train_dataset=train,  # type: ignore[arg-type]
         eval_dataset=random.Random(args.seed).sample(test, min(args.probe_size, len(test))),  # type: ignore[arg-type]
         data_collator=partial(collate, processor=processor),
+        callbacks=[Timed(timer := StepTimer(handle.cib))],
     )
     cibext.backbones.prepare_trainer(trainer)  # CIB: the critic's optimiser settings, and the terms in the logs
     trainer.train(resume_from_checkpoint=args.resume)
@@ -106,6 +131,7 @@ def main() -> None:
     if trainer.is_world_process_zero():
         processor.save_pretrained(args.output)
         handle.save_state(args.output)
+        print(timer.report())
 
 
 if __name__ == "__main__":

@@ -116,6 +116,8 @@ class CIBLoss(Estimator):
         >>> out.loss.backward()
     """
 
+    critic_embed = True  # for a module that was pickled without it
+
     def __init__(
         self,
         visual_dim: int,
@@ -165,7 +167,6 @@ class CIBLoss(Estimator):
         # Which of token_terms' results are the ones that these options ask for.
         self._fused_upper = (upper, scope, density) == ("club", "sample", "unit")
         self._fused_skl = (pairing, density) == ("pooled", "unit") and dim_v == dim_l
-        self._only_moments = self._fused_upper and (self._fused_skl or terms == "compression")
 
     def _check_options(self) -> None:
         for name, choices in _CHOICES.items():
@@ -221,7 +222,7 @@ class CIBLoss(Estimator):
         check_rows("t_l", t_l, "BL", self.text_dim, "text_dim")
         if self.density == "unit" and (x_v is not None or x_l is not None):
             raise ValueError("x_v and x_l are only read under density='learned'")
-        if not self._only_moments:
+        if not (self._fused_upper and (self._fused_skl or self.terms == "compression")):
             with no_autocast(t_v):
                 return self._compose(t_v, t_l, mask_v, mask_l, x_v, x_l, cu_seqlens)
 
@@ -249,7 +250,7 @@ class CIBLoss(Estimator):
         if torch.compiler.is_compiling() or type(self.beta) not in (float, int):
             return None
         critic, dtype = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l)
-        too_wide = self.normalize and self.visual_dim > widest_normalised(dtype)
+        too_wide = self.normalize and self.visual_dim > widest_normalised(t_v.dtype, t_l.dtype)
         if too_wide or not _torch.is_untouched(critic, Critic) or not is_native(t_v):
             return None
         return critic.fusable_parameters(dtype, t_v.device)

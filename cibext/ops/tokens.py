@@ -15,9 +15,9 @@ TERMS = ("upper_v", "upper_l", "skl")
 STATE = ("scale", "stats_v", "stats_l")
 
 
-def widest_normalised(dtype: torch.dtype) -> int:
-    """A CUDA block must hold a whole row to normalise it."""
-    return 2048 if dtype is torch.float64 else 8192
+def widest_normalised(*dtypes: torch.dtype) -> int:
+    """A CUDA block must hold a whole row in its registers to normalise it."""
+    return 2048 if torch.float64 in dtypes else 6144 if torch.float32 in dtypes else 8192
 
 
 def sample_count(given: Arguments) -> int:
@@ -76,7 +76,8 @@ def token_terms(
     """
     if normalize:
         _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
-        if max(t_v.shape[2], 0 if t_l is None else t_l.shape[2]) > widest_normalised(_checks.result_dtype(t_v, t_l)):
+        text = t_v if t_l is None else t_l
+        if max(t_v.shape[2], text.shape[2]) > widest_normalised(t_v.dtype, text.dtype):
             t_v, t_l = reference._normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
             normalize = False
     return _token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)

@@ -60,7 +60,7 @@ struct Chunks {
 
   CIB_INLINE Chunk operator[](int64_t index) const {
     if (!packed()) {
-      const int64_t sample = index / per_group, begin = (index - sample * per_group) * length;
+      const int64_t sample = per_group == 1 ? index : index / per_group, begin = (index - sample * per_group) * length;
       const int64_t end = least(begin + length, rows);
       return {sample, sample, begin, end, end};
     }
@@ -100,10 +100,10 @@ struct RowNorm {
   T shift = 0, remainder = 0, inverse_std = 1;
 
   // Returns false if the row must be summed again, after `recentre`.
-  CIB_INLINE bool measure(T sum, T squares, int64_t width) {
+  CIB_INLINE bool measure(T sum, T squares, T inverse_width) {
     constexpr T kEpsilon = T(1e-5);  // torch's
-    remainder = sum / T(width);
-    const T variance = squares / T(width) - remainder * remainder;
+    remainder = sum * inverse_width;
+    const T variance = squares * inverse_width - remainder * remainder;
     inverse_std = 1 / std::sqrt((variance < 0 ? 0 : variance) + kEpsilon);
     return !(remainder * remainder > variance);
   }

@@ -112,7 +112,7 @@ class Few {
     });
     bool settled = true;
     for (int r = 0; r < Count; ++r)
-      settled &= norm_[r].measure(T(sum_lanes(sums[r])), T(sum_lanes(squares[r])), width_);
+      settled &= norm_[r].measure(T(sum_lanes(sums[r])), T(sum_lanes(squares[r])), 1 / T(width_));
     return settled;
   }
 

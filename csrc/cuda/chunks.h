@@ -22,8 +22,9 @@ struct ChunkShape {
   static constexpr bool kNormalize = Normalize;
   static constexpr int kPacks = Normalize ? 64 / sizeof(P) : 1;  // of one thread
   static constexpr int kFeatures = kPacks * P::kWidth;
-  static constexpr int kRows = Normalize ? 2 : 8;  // in flight
-  static constexpr int kMostThreads = !Normalize ? kWarp : sizeof(Real) == 4 ? 512 : 256;
+  static constexpr int kRows = !Normalize ? 8 : P::kWidth == 8 ? 2 : 1;  // in flight
+  // Wider storage needs more registers. These give the widths of `widest_normalised` in cibext/ops/tokens.py.
+  static constexpr int kMostThreads = !Normalize ? kWarp : P::kWidth == 8 ? 512 : P::kWidth == 4 ? 384 : 256;
   static constexpr int kBlocks = Normalize ? 1 : P::kWidth == 8 ? 12 : 16;  // to a multiprocessor: the register limit
 
   using Row = Array<P, kPacks>;
@@ -127,6 +128,45 @@ struct RowSums {
   }
 };
 
+// A thread's packs in the rows of a chunk.
+template <class Shape>
+struct ChunkColumns {
+  using P = typename Shape::P;
+
+  CIB_DEVICE ChunkColumns(const Tensor& x, const Chunk& chunk, int64_t tile)
+      : first_(address<P>(x, chunk.group, chunk.begin, Shape::column(tile, 0))),
+        pitch_(x.row_stride * element_bytes<P>(x.dtype)),
+        inside_(static_cast<int>(x.width < Shape::column(tile, 0) ? 0
+                                                                  : least<int64_t>(x.width - Shape::column(tile, 0),
+                                                                                   Shape::kFeatures * blockDim.x))),
+        dtype_(x.dtype) {}
+
+  CIB_DEVICE DType dtype() const { return dtype_; }
+
+  CIB_DEVICE bool has(int j, int e) const { return skip(j) + e < inside_; }
+
+  CIB_DEVICE Bits fetch(int row, int j) const {
+    return row >= 0 && has(j, 0) ? fetch_bytes<P>(at(row, j), bytes(j), dtype_) : Bits{};
+  }
+
+  CIB_DEVICE void store(int row, const typename Shape::Row& value) const {
+#pragma unroll
+    for (int j = 0; j < Shape::kPacks; ++j) {
+      if (has(j, 0)) store_bytes(at(row, j), bytes(j), dtype_, value[j]);
+    }
+  }
+
+ private:
+  static CIB_DEVICE int skip(int j) { return j * static_cast<int>(blockDim.x) * P::kWidth; }  // features after pack 0
+  CIB_DEVICE char* at(int row, int j) const { return first_ + row * pitch_ + skip(j) * element_bytes<P>(dtype_); }
+  CIB_DEVICE int bytes(int j) const { return least(inside_ - skip(j), P::kWidth) * element_bytes<P>(dtype_); }
+
+  char* first_;
+  int64_t pitch_;
+  int inside_;  // features from this thread's first to the row's end
+  DType dtype_;
+};
+
 // The next few real rows of a chunk. Features past the end, and rows that are not there, read as 0.
 template <class Shape>
 struct RowBatch {
@@ -137,14 +177,14 @@ struct RowBatch {
   int offset[kRows];  // in the chunk; -1 for none
   RowNorm<Real> norm[kRows];
 
-  CIB_DEVICE RowBatch(const Columns<P> (&from)[Shape::kPacks], RowBits& rows, int64_t width) : dtype_(from[0].dtype) {
+  CIB_DEVICE RowBatch(const ChunkColumns<Shape>& from, RowBits& rows, Real inverse_width) : dtype_(from.dtype()) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       offset[r] = take_row(rows);
 #pragma unroll
-      for (int j = 0; j < Shape::kPacks; ++j) bits_[r][j] = from[j].fetch(offset[r], offset[r] >= 0);
+      for (int j = 0; j < Shape::kPacks; ++j) bits_[r][j] = from.fetch(offset[r], j);
     }
-    if constexpr (Shape::kNormalize) normalise(from, width);
+    if constexpr (Shape::kNormalize) normalise(from, inverse_width);
   }
 
   CIB_DEVICE typename Shape::Row operator[](int r) const {
@@ -153,7 +193,7 @@ struct RowBatch {
   }
 
  private:
-  CIB_DEVICE void normalise(const Columns<P> (&from)[Shape::kPacks], int64_t width) {
+  CIB_DEVICE void normalise(const ChunkColumns<Shape>& from, Real inverse_width) {
     auto& x = normalised_;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -170,17 +210,17 @@ struct RowBatch {
       sums.join();
       bool settled = true;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) settled &= norm[r].measure(sums.plain[r], sums.product[r], width);
+      for (int r = 0; r < kRows; ++r) settled &= norm[r].measure(sums.plain[r], sums.product[r], inverse_width);
       if (settled || again) break;
       // The rows themselves move, so each norm's shift stays 0.
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        Shape::each([&](int j, int e) { x[r][j][e] = from[j].has(e) ? x[r][j][e] - norm[r].remainder : 0; });
+        Shape::each([&](int j, int e) { x[r][j][e] = from.has(j, e) ? x[r][j][e] - norm[r].remainder : 0; });
       }
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      Shape::each([&](int j, int e) { x[r][j][e] = from[j].has(e) ? norm[r](x[r][j][e]) : 0; });
+      Shape::each([&](int j, int e) { x[r][j][e] = from.has(j, e) ? norm[r](x[r][j][e]) : 0; });
     }
   }
 
@@ -189,14 +229,13 @@ struct RowBatch {
   typename Shape::Row normalised_[kRows];
 };
 
-// Calls f(a RowBatch) until it has had all of `rows`. With normalisation, the whole block must call.
+// Calls f(a RowBatch, 1 / width) until it has had all of `rows`. With normalisation, the whole block must call.
 template <class Shape, class F>
 CIB_DEVICE void walk_chunk(const Tensor& x, const Chunk& chunk, int64_t tile, RowBits rows, F f) {
-  Columns<typename Shape::P> from[Shape::kPacks];
-#pragma unroll
-  for (int j = 0; j < Shape::kPacks; ++j) from[j] = {x, chunk.group, chunk.begin, Shape::column(tile, j)};
+  const ChunkColumns<Shape> from(x, chunk, tile);
+  const auto inverse_width = 1 / static_cast<typename Shape::Real>(x.width);
 #pragma unroll 1
-  while (rows) f(RowBatch<Shape>(from, rows, x.width));
+  while (rows) f(RowBatch<Shape>(from, rows, inverse_width), inverse_width);
 }
 
 }  // namespace cib::cuda

@@ -112,7 +112,8 @@ CIB_DEVICE P load(const Tensor& x, int64_t group, int64_t row, int64_t column, b
 }
 
 CIB_DEVICE unsigned short to_f16(float x) { return __half_as_ushort(__float2half_rn(x)); }
-CIB_DEVICE unsigned short to_bf16(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
+// In CUDA 12.0, __bfloat16_as_ushort needs sm_80.
+CIB_DEVICE unsigned short to_bf16(float x) { return __nv_bfloat16_raw(__float2bfloat16_rn(x)).x; }
 
 template <class P>
 CIB_DEVICE Bits encode(const P& x, DType dtype) {
@@ -163,65 +164,52 @@ CIB_DEVICE void store(const Tensor& x, int64_t group, int64_t row, int64_t colum
   if (bytes > 0) store_bytes(address<P>(x, group, row, column), bytes, x.dtype, value);
 }
 
-// `x`, with its dtype known to the compiler.
+// A row of sums or statistics, which holds P::Real whatever the pack's width. A null one reads as zeros.
 template <class P>
-CIB_DEVICE Tensor holding(Tensor x) {
-  x.width = x.present() ? x.width : 0;
-  x.dtype = std::is_same_v<typename P::Real, double> ? DType::F64 : DType::F32;
-  return x;
-}
+struct RealRow {
+  using Real = typename P::Real;
+  using Part = Pack<Real>;
+  Real* data;
+  int64_t width;
 
-// `load` and `store` for a tensor of sums or statistics, which holds P::Real whatever the pack's width.
-template <class P>
-CIB_DEVICE P load_real(const Tensor& x, int64_t group, int64_t row, int64_t column) {
-  using Part = Pack<typename P::Real>;
-  P value;
+  // Whether each 16 bytes of it are aligned, and wholly inside or outside.
+  CIB_DEVICE bool whole() const { return aligned(data, 16) && width % Part::kWidth == 0; }
+
+  template <bool Whole>
+  CIB_DEVICE P load(int64_t column) const {
+    P value{};
 #pragma unroll
-  for (int first = 0; first < P::kWidth; first += Part::kWidth) {
-    const Part part = load<Part>(holding<P>(x), group, row, column + first);
+    for (int first = 0; first < P::kWidth; first += Whole ? Part::kWidth : 1) {
+      if (!data || column + first >= width) continue;
+      if constexpr (Whole) {
+        const uint4 v = __ldg(reinterpret_cast<const uint4*>(data + column + first));
+        const Part part = decode<Part>({{v.x, v.y, v.z, v.w}}, DType::F32);
 #pragma unroll
-    for (int e = 0; e < Part::kWidth; ++e) value[first + e] = part[e];
-  }
-  return value;
-}
-
-template <class P>
-CIB_DEVICE void store_real(const Tensor& x, int64_t group, int64_t row, int64_t column, const P& value) {
-  using Part = Pack<typename P::Real>;
-#pragma unroll
-  for (int first = 0; first < P::kWidth; first += Part::kWidth) {
-    Part part;
-#pragma unroll
-    for (int e = 0; e < Part::kWidth; ++e) part[e] = value[first + e];
-    store(holding<P>(x), group, row, column + first, part);
-  }
-}
-
-// One pack's place in each row from `first_row` on, worked out once.
-template <class P>
-struct Columns {
-  char* first;
-  int64_t pitch;
-  int bytes;
-  DType dtype;
-
-  Columns() = default;
-  CIB_DEVICE Columns(const Tensor& x, int64_t group, int64_t first_row, int64_t column)
-      : first(address<P>(x, group, first_row, column)),
-        pitch(x.row_stride * element_bytes<P>(x.dtype)),
-        bytes(bytes_inside<P>(x, column)),
-        dtype(x.dtype) {}
-
-  CIB_DEVICE bool has(int e) const { return e * element_bytes<P>(dtype) < bytes; }
-
-  CIB_DEVICE Bits fetch(int row, bool wanted) const {
-    return wanted && bytes > 0 ? fetch_bytes<P>(first + row * pitch, bytes, dtype) : Bits{};
+        for (int e = 0; e < Part::kWidth; ++e) value[first + e] = part[e];
+      } else {
+        value[first] = data[column + first];
+      }
+    }
+    return value;
   }
 
-  CIB_DEVICE void store(int row, const P& value) const {
-    if (bytes > 0) store_bytes(first + row * pitch, bytes, dtype, value);
+  // The row must be whole.
+  CIB_DEVICE void store(int64_t column, const P& value) const {
+#pragma unroll
+    for (int first = 0; first < P::kWidth; first += Part::kWidth) {
+      Part part;
+#pragma unroll
+      for (int e = 0; e < Part::kWidth; ++e) part[e] = value[first + e];
+      if (column + first < width) store_bytes(reinterpret_cast<char*>(data + column + first), 16, DType::F32, part);
+    }
   }
 };
+
+template <class P>
+CIB_DEVICE RealRow<P> real_row(const Tensor& x, int64_t group, int64_t row, bool wanted = true) {
+  if (!wanted || !x.present()) return {nullptr, 0};
+  return {elements<typename P::Real>(x) + group * x.group_stride + row * x.row_stride, x.width};
+}
 
 // Element `index` of a vector of any floating dtype.
 template <class Real>

@@ -21,7 +21,8 @@ struct Terms {
 };
 
 struct TokenScratch {
-  Tensor sums;           // Real [chunks x sides, the members of ChunkSums, width]; absent if samples are whole
+  Tensor
+      sums;  // Real [chunks x sides, the members of ChunkSums, the width in whole warps]; absent if samples are whole
   int* chunk_rows;       // [chunks, sides]
   int64_t* sample_rows;  // [samples, sides]
   Terms* shares;         // [samples, per_sample]
@@ -89,6 +90,7 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
     sum_chunks(const __grid_constant__ TokenTermsForward a, const __grid_constant__ ChunkPlan plan,
                const __grid_constant__ TokenScratch scratch) {
+  using P = typename Shape::P;
   using Real = typename Shape::Real;
   BlockIndex index;
   const int64_t tile = index.next(plan.tiles);
@@ -100,16 +102,16 @@ __global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
     if (whole) visual = sums;
     sums = {};
     walk_chunk<Shape>(tokens_of(side, a), chunk, tile, rows_on_side(a, chunk, side),
-                      [&](const RowBatch<Shape>& batch) { sums.add(batch); });
+                      [&](const RowBatch<Shape>& batch, Real) { sums.add(batch); });
     if (whole) continue;
     const int64_t slot = index.last() * kModalities + side;
     if (tile == 0 && thread_index() == 0) scratch.chunk_rows[slot] = sums.rows;
     if (sums.rows == 0) continue;
 #pragma unroll
     for (int j = 0; j < Shape::kPacks; ++j) {
-      store_real(scratch.sums, slot, kShift, Shape::column(tile, j), sums.shift[j]);
-      store_real(scratch.sums, slot, kSum, Shape::column(tile, j), sums.sum[j]);
-      store_real(scratch.sums, slot, kSquares, Shape::column(tile, j), sums.squares[j]);
+      real_row<P>(scratch.sums, slot, kShift).store(Shape::column(tile, j), sums.shift[j]);
+      real_row<P>(scratch.sums, slot, kSum).store(Shape::column(tile, j), sums.sum[j]);
+      real_row<P>(scratch.sums, slot, kSquares).store(Shape::column(tile, j), sums.squares[j]);
     }
   }
   if (!whole) return;
@@ -141,7 +143,7 @@ __global__ void __launch_bounds__(kWarp, 16)
     for (int k = 0; k < kInFlight * kModalities; ++k) rows[k] = first + k < end ? scratch.chunk_rows[first + k] : 0;
 #pragma unroll
     for (int k = 0; k < kInFlight * kModalities; ++k) {
-      if (rows[k] == 0 || d >= width) continue;
+      if (rows[k] == 0) continue;
       const Real* stored = elements<Real>(scratch.sums) + (first + k) * scratch.sums.group_stride + d;
       sums[k] = {stored[kShift * width], stored[kSum * width], stored[kSquares * width]};
     }
@@ -183,43 +185,56 @@ __global__ void __launch_bounds__(kTotalsThreads)
   }
 }
 
-// A thread's Lines. The weights are read once, and the statistics a pack at a time.
+// A thread's Lines for the rows of one role. The weights are read once, and the statistics a pack at a time.
 template <class Shape>
-struct SideLines {
+struct RoleLines {
   using P = typename Shape::P;
   using Real = typename Shape::Real;
-  typename Shape::Row shift{}, offset{};
-  Real slope = 0;
+  typename Shape::Row shift, offset;
+  Real slope;
 
-  CIB_DEVICE Line<Real> at(int j, int e) const { return {shift[j][e], offset[j][e]}; }
-
-  CIB_DEVICE void add(const TokenTermsBackward& a, int64_t sample, int64_t tile, int side, bool first) {
-    const Pull<Real> pull(a, sample, side);
+  CIB_DEVICE RoleLines(const TokenTermsBackward& a, int64_t sample, int64_t tile, int role) {
+    const int side = role == kText ? kText : kVisual;
+    const Pull<Real> pull(a, sample, side), of_text = role == kBoth ? Pull<Real>(a, sample, kText) : pull;
+    slope = role == kBoth ? pull.slope + of_text.slope : pull.slope;
     const Tensor &own = of_side(side, a.stats_v, a.stats_l), &other = of_side(side, a.stats_l, a.stats_v);
-    slope += pull.slope;
+    const auto own_shift = real_row<P>(own, sample, kMeanShift), own_rest = real_row<P>(own, sample, kMeanRemainder);
+    const auto other_shift = real_row<P>(other, sample, kMeanShift, equal_widths(a));
+    const auto other_rest = real_row<P>(other, sample, kMeanRemainder, equal_widths(a));
+    const auto grad_mean = real_row<P>(of_side(side, a.grad_mean_v, a.grad_mean_l), 0, sample);
+    const bool whole = own_shift.whole() && other_shift.whole() && grad_mean.whole();
 #pragma unroll
     for (int j = 0; j < Shape::kPacks; ++j) {
       const int64_t column = Shape::column(tile, j);
-      const P own_shift = load_real<P>(own, sample, kMeanShift, column);
-      const P own_remainder = load_real<P>(own, sample, kMeanRemainder, column);
-      const P other_shift = load_real<P>(other, sample, kMeanShift, column);
-      const P other_remainder = load_real<P>(other, sample, kMeanRemainder, column);
-      const P grad_mean = load_real<P>(of_side(side, a.grad_mean_v, a.grad_mean_l), 0, sample, column);
+      Mean<P> mine, theirs;
+      P grad;
+      const auto read = [&](auto in_packs) {
+        const auto load = [&](const RealRow<P>& row) { return row.template load<decltype(in_packs)::value>(column); };
+        mine = {load(own_shift), load(own_rest)}, theirs = {load(other_shift), load(other_rest)};
+        grad = load(grad_mean);
+      };
+      whole ? read(std::true_type{}) : read(std::false_type{});
+      const auto feature = [](const Mean<P>& mean, int e) { return Mean<Real>{mean.shift[e], mean.remainder[e]}; };
+#pragma unroll
+      for (int e = 0; e < P::kWidth; ++e) set(j, e, pull.line(feature(mine, e), feature(theirs, e), grad[e]));
+      if (role != kBoth) continue;
+      grad = real_row<P>(a.grad_mean_l, 0, sample).template load<false>(column);
 #pragma unroll
       for (int e = 0; e < P::kWidth; ++e) {
-        const Line<Real> line = pull.template line<Real>({own_shift[e], own_remainder[e]},
-                                                         {other_shift[e], other_remainder[e]}, grad_mean[e]);
-        Line<Real> sum = at(j, e);
-        first ? void(sum = line) : sum.add(pull.slope, line);
-        shift[j][e] = sum.shift, offset[j][e] = sum.offset;
+        Line<Real> line = at(j, e);
+        line.add(of_text.slope, of_text.line(feature(theirs, e), feature(mine, e), grad[e]));
+        set(j, e, line);
       }
     }
   }
+
+  CIB_DEVICE Line<Real> at(int j, int e) const { return {shift[j][e], offset[j][e]}; }
+  CIB_DEVICE void set(int j, int e, Line<Real> line) { shift[j][e] = line.shift, offset[j][e] = line.offset; }
 };
 
 template <class Shape>
-CIB_DEVICE void store_token_gradients(const RowBatch<Shape>& batch, const SideLines<Shape>& lines, int64_t width,
-                                      const Columns<typename Shape::P> (&to)[Shape::kPacks]) {
+CIB_DEVICE void store_token_gradients(const RowBatch<Shape>& batch, const RoleLines<Shape>& lines,
+                                      typename Shape::Real inverse_width, const ChunkColumns<Shape>& to) {
   using Real = typename Shape::Real;
   [[maybe_unused]] RowSums<Shape> sums;
   if constexpr (Shape::kNormalize) {
@@ -236,21 +251,19 @@ CIB_DEVICE void store_token_gradients(const RowBatch<Shape>& batch, const SideLi
 #pragma unroll
   for (int r = 0; r < Shape::kRows; ++r) {
     if (batch.offset[r] < 0) continue;
-    const Real mean_grad = sums.plain[r] / Real(width), mean_product = sums.product[r] / Real(width);
+    const Real mean_grad = sums.plain[r] * inverse_width, mean_product = sums.product[r] * inverse_width;
     auto y = batch[r];
     Shape::each([&](int j, int e) {
       const Real grad_y = lines.at(j, e)(lines.slope, y[j][e]);
       y[j][e] = Shape::kNormalize ? batch.norm[r].gradient(y[j][e], grad_y, mean_grad, mean_product) : grad_y;
     });
-#pragma unroll
-    for (int j = 0; j < Shape::kPacks; ++j) to[j].store(batch.offset[r], y[j]);
+    to.store(batch.offset[r], y);
   }
 }
 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
     token_gradients(const __grid_constant__ TokenTermsBackward a, const __grid_constant__ ChunkPlan plan) {
-  using P = typename Shape::P;
   BlockIndex index;
   const int64_t tile = index.next(plan.tiles);
   const Chunk chunk = plan.chunks[index.last()];
@@ -265,23 +278,15 @@ __global__ void __launch_bounds__(Shape::kMostThreads, Shape::kBlocks)
     RowBits padding = first_rows(least(chunk.end, gradient.rows) - chunk.begin) & ~(shared ? visual | text : rows);
     if (shared && role != kVisual) padding = 0;
     if (!gradient.present() || !(rows | padding)) continue;
-    Columns<P> to[Shape::kPacks];
-#pragma unroll
-    for (int j = 0; j < Shape::kPacks; ++j) to[j] = {gradient, chunk.group, chunk.begin, Shape::column(tile, j)};
 #pragma unroll 1
-    while (padding) {
-      const int row = take_row(padding);
-#pragma unroll
-      for (int j = 0; j < Shape::kPacks; ++j) to[j].store(row, P{});
-    }
+    while (padding) ChunkColumns<Shape>(gradient, chunk, tile).store(take_row(padding), {});
     if (!rows) continue;
 
-    const int first = role == kText ? kText : kVisual, last = role == kVisual ? kVisual : kText;
-    SideLines<Shape> lines;
-#pragma unroll 1
-    for (int side = first; side <= last; ++side) lines.add(a, chunk.sample, tile, side, side == first);
-    walk_chunk<Shape>(tokens_of(first, a), chunk, tile, rows,
-                      [&](const RowBatch<Shape>& batch) { store_token_gradients(batch, lines, gradient.width, to); });
+    const RoleLines<Shape> lines(a, chunk.sample, tile, role);
+    const ChunkColumns<Shape> to(gradient, chunk, tile);
+    walk_chunk<Shape>(tokens_of(role, a), chunk, tile, rows, [&](const RowBatch<Shape>& batch, auto inverse_width) {
+      store_token_gradients(batch, lines, inverse_width, to);
+    });
   }
 }
 
@@ -299,14 +304,12 @@ void token_terms_forward(const TokenTermsForward& a, const Context& context) {
 
     TokenScratch scratch{};
     Real* sums;
-    scratch.per_sample = whole ? plan.tiles : ceil_div(plan.width, kWarp);
+    const int64_t pitch = ceil_div(plan.width, kWarp) * kWarp;
+    scratch.per_sample = whole ? plan.tiles : pitch / kWarp;
     std::tie(sums, scratch.chunk_rows, scratch.sample_rows, scratch.shares) =
-        launcher.scratch<Real, int, int64_t, Terms>(slots * kChunkSumsRows * plan.width, slots, samples * kModalities,
+        launcher.scratch<Real, int, int64_t, Terms>(slots * kChunkSumsRows * pitch, slots, samples * kModalities,
                                                     samples * scratch.per_sample);
-    if (!whole) {
-      scratch.sums = {sums, a.stats_v.dtype, slots, kChunkSumsRows, plan.width, kChunkSumsRows * plan.width, plan.width,
-                      1};
-    }
+    if (!whole) scratch.sums = {sums, a.stats_v.dtype, slots, kChunkSumsRows, pitch, kChunkSumsRows * pitch, pitch, 1};
     const Grid grid{plan.blocks(), plan.threads, sizeof(typename Shape::Memory)};
     launcher.launch(sum_chunks<Shape>, grid, a, plan, scratch);
     if (!whole) launcher.launch(join_chunks<Real>, {samples * scratch.per_sample, kWarp}, a, plan.chunks, scratch);

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 
 import pytest
@@ -78,7 +79,15 @@ def test_smolvlm_example(data, example):
     assert last < first
     assert (data / "out" / "cib.safetensors").is_file()
 
+    med = data / "med"
+    shutil.copytree(data / "images", med / "images")
+    rows = ["0.jpg,is it red,yes#4,train", "1.jpg,is it red,no,train", "2.jpg,is it red,no,val", "9.jpg,it,no,test"]
+    (med / "questions.csv").write_text("\r\n".join(["Image,Question,Answer,Split", *rows, ""]), encoding="utf-8-sig")
+    out = example("finetune_smolvlm", *options, "--data", med, "--output", med / "out", "--steps", 2)
+    assert re.search(r"of which the regulariser \d", out)
+
     script = runpy.run_path(str(ROOT / "examples" / "finetune_smolvlm.py"))
+    assert [[q.answer for q in part] for part in script["read_vqa_med"](med)] == [["yes", "no"], ["no"]]
     processor.image_processor.do_image_splitting = False
     labels = script["collate"](script["read_vqa_rad"](data)[0], processor)["labels"]
     answers = [tokenizer.decode(row[row != -100]) for row in labels]

@@ -11,6 +11,7 @@ import cibext
 
 from ..backbones import families
 from ..ops.cases import Dispatched
+from . import literal
 from .cases import OPTIONS, make_batch, make_loss, name, run
 
 LENGTH = 6
@@ -56,6 +57,14 @@ def test_bad_boundaries_are_named(options, rows):
         cib(tokens, tokens[:, 1:], cu_seqlens=torch.tensor([0, 4]))
     with pytest.raises(ValueError, match=r"^mask_l"):
         cib(tokens, tokens, None, torch.ones(5, 2).bool(), cu_seqlens=torch.tensor([0, 4]))
+
+
+def test_rows_too_wide_for_the_kernels_are_normalised_first():
+    cib = make_loss({"visual_dim": 2049, "normalize": True, "critic_embed": False}).double()
+    batch = make_batch(cib, dtype=torch.float64, padding=math.nan)
+    with Dispatched() as mode:
+        assert_close(tuple(cib(**batch)), literal.cib_loss(cib, batch, 10.0))
+    assert torch.ops.aten.native_layer_norm.default in [op for op, _ in mode.calls]
 
 
 def test_packed_rows_compile_to_one_graph_for_any_boundaries():

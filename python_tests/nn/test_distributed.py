@@ -18,6 +18,7 @@ from .cases import OPTIONS, every_option, make_batch, make_loss, name, run
 SPLITS = [4, 7, 1, 0]  # rank 0's share of eight samples
 LOWERS = ["nwj", "infonce", "mine", "jsd"]
 SHARDED = {"density": "learned", "lower": "mine"}
+SHARDED_PARTS = [(), ("cib",), ("cib.critic",), ("cib.critic.embed_v", "cib.critic.hidden_l")]  # beside the root
 
 
 class Model(nn.Module):
@@ -78,6 +79,17 @@ def sharded():
     return grads, get_model_state_dict(model, options=whole), len(cibext.param_groups(model, lr=0.1))
 
 
+def sharded_default(parts):
+    """Two steps, so that the second meets plans that were made before the weights were freed."""
+    model, mesh = Model({}), dist.init_device_mesh("cpu", (2,))
+    for part in (*parts, ""):
+        torch.distributed.fsdp.fully_shard(model.get_submodule(part), mesh=mesh, reshard_after_forward=True)
+    for _ in range(2):
+        model.zero_grad()
+        model(**make_batch(model.cib)).loss.backward()
+    return {key: parameter.grad.full_tensor() for key, parameter in model.named_parameters()}
+
+
 def worker(rank):
     results = {}
     for split in SPLITS:
@@ -88,6 +100,7 @@ def worker(rank):
     for options in [*OPTIONS, {"gather": True}]:
         results[name(options)] = two_steps(options, rank, DistributedDataParallel)
     results["sharded"] = sharded()
+    results |= {parts: sharded_default(parts) for parts in SHARDED_PARTS}
     if rank == 0:  # alone: it would hang if eval mode gathered
         cib = make_loss({"gather": True}).eval()
         results["eval"] = cib(**make_batch(cib)).lower_vl.detach()
@@ -132,3 +145,10 @@ def test_fsdp_trains_and_saves_the_module(ranks):
     model = Model(SHARDED)
     model(**make_batch(model.cib)).loss.backward()
     assert_close(ranks[0]["sharded"], (named_gradients(model), model.state_dict(), 2))
+
+
+@pytest.mark.parametrize("parts", SHARDED_PARTS, ids=str)
+def test_the_default_loss_under_fsdp_at_any_depth(ranks, parts):
+    model = Model({})
+    model(**make_batch(model.cib)).loss.backward()
+    assert_close(ranks[0][parts], named_gradients(model))

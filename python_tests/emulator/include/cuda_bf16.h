@@ -2,11 +2,10 @@
 
 #include <cuda_runtime.h>
 
-struct __nv_bfloat16 {
-  unsigned short bits;
+struct __nv_bfloat16_raw {
+  unsigned short x;
 };
-
-inline unsigned short __bfloat16_as_ushort(__nv_bfloat16 x) { return x.bits; }
+using __nv_bfloat16 = __nv_bfloat16_raw;
 
 inline __nv_bfloat16 __float2bfloat16_rn(float x) {
   const unsigned bits = __float_as_uint(x);
