@@ -44,7 +44,8 @@ step doctor $((limit / 2)) "$python" -m cibext doctor &
 step tests $((limit / 2)) "${pytest[@]}" python_tests/ops -k "($only) and not test_torch" &
 step autograd $((limit / 2)) "${pytest[@]}" python_tests/ops python_tests/nn/test_one_node.py \
   -k "($only) and (test_torch or test_one_node)" &
-step training $((limit / 2)) "${pytest[@]}" python_tests/test_training_steps.py -k "$device" &
+step training $((limit / 2)) "${pytest[@]}" python_tests/test_training_steps.py \
+  python_tests/test_torch_internals.py -k "$device or test_torch_internals" &
 for tool in memcheck racecheck; do
   if [ "$device" = cuda ] && command -v compute-sanitizer >/dev/null; then
     # Without the caching allocator, each tensor has its own bounds. Only this package's kernels are checked.

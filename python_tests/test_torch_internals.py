@@ -15,7 +15,7 @@ from .ops.cases import Dispatched
 
 def test_no_other_file_uses_a_private_name():
     private = re.compile(
-        r"\b(torch|forward_ad)(\.\w+)*\._(?!_)\w|torch\.ops\.(?!cibext)|\._(modules|parameters|\w*hooks)\[|_orig_mod\""
+        r"\b(torch|forward_ad)(\.\w+)*\._(?!_)\w|torch\.ops\.(?!cibext)|\._(modules|parameters|\w*hooks)\[|(_orig_mod|_is_replica)\""
     )
     files = [path for path in (ROOT / "cibext").rglob("*.py") if private.search(path.read_text(encoding="utf-8"))]
     assert files == [ROOT / "cibext" / "_torch.py"]

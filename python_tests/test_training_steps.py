@@ -11,7 +11,8 @@ from cibext.dvqa import DVQA
 
 from .backbones.families import build, soft
 
-PRECISIONS = {"fp32": (None, 1e-3), "bf16": (torch.bfloat16, 0.1), "fp16": (torch.float16, 0.02)}  # and tolerances
+# With tolerances. Over twelve seeds, rounding alone flips enough ReLUs for errors of 0.13 and 0.04.
+PRECISIONS = {"fp32": (None, 1e-3), "bf16": (torch.bfloat16, 0.2), "fp16": (torch.float16, 0.06)}
 every_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 

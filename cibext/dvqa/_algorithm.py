@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _torch
 from ..backbones import Adapter, Features, adapter_for, find_handle, paused
 from ..backbones._probes import unwrap
 from ._branches import BiasBranches, add_format_version
@@ -136,7 +137,7 @@ class DVQA(nn.Module):
         return DVQACallback(self)
 
     def forward(self, *, labels: Tensor | None = None, image_ids: Tensor | None = None, **batch: Any) -> DVQAOutput:
-        if getattr(self, "_is_replica", False):
+        if _torch.is_replica(self):
             raise RuntimeError("nn.DataParallel's threads would share D-VQA's hooks. Use DDP (torchrun) instead.")
         targets = self._take_targets(labels, batch)
         training = self.model.training  # the base model's flag is right whichever of the two train() was called on

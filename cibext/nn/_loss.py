@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks, _torch, ops, reference
-from ..ops._native import is_native
-from ..ops.tokens import widest_normalised
+from .. import _checks, _torch, ops
 from ._base import (
     Estimator,
     boolean_mask,
@@ -250,8 +248,8 @@ class CIBLoss(Estimator):
         if torch.compiler.is_compiling() or type(self.beta) not in (float, int):
             return None
         critic, dtype = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l)
-        too_wide = self.normalize and self.visual_dim > widest_normalised(t_v.dtype, t_l.dtype)
-        if too_wide or not _torch.is_untouched(critic, Critic) or not is_native(t_v):
+        too_wide = self.normalize and self.visual_dim > ops.widest_normalised(t_v.dtype, t_l.dtype)
+        if too_wide or not _torch.is_untouched(critic, Critic) or not ops.is_native(t_v):
             return None
         return critic.fusable_parameters(dtype, t_v.device)
 
@@ -288,7 +286,7 @@ class CIBLoss(Estimator):
         if cu_seqlens is not None:
             (t_v, t_l, x_v, x_l), (mask_v, mask_l) = unpack(cu_seqlens, [t_v, t_l, x_v, x_l], [mask_v, mask_l])
         if self.normalize:
-            t_v, text_tokens = reference._normalised(t_v, None if t_l is t_v else t_l, mask_v, mask_l, None)
+            t_v, text_tokens = ops.normalised(t_v, None if t_l is t_v else t_l, mask_v, mask_l, None)
             t_l = t_v if text_tokens is None else text_tokens
         visual, text, fit = _Side(t_v, mask_v), _Side(t_l, mask_l), None
         if self.density == "learned":

@@ -14,6 +14,8 @@ MASKS = ("mask_v", "mask_l", "cu_seqlens")
 TERMS = ("upper_v", "upper_l", "skl")
 STATE = ("scale", "stats_v", "stats_l")
 
+normalised = reference._normalised  # by torch, for what the kernels cannot take
+
 
 def widest_normalised(*dtypes: torch.dtype) -> int:
     """A CUDA block must hold a whole row in its registers to normalise it."""
@@ -78,6 +80,6 @@ def token_terms(
         _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
         text = t_v if t_l is None else t_l
         if max(t_v.shape[2], text.shape[2]) > widest_normalised(t_v.dtype, text.dtype):
-            t_v, t_l = reference._normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
+            t_v, t_l = normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
             normalize = False
     return _token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)

@@ -37,6 +37,17 @@ def test_one_full_graph_equals_eager_as_masks_and_sizes_change(options):
     assert backend.frame_count == 1
 
 
+def test_compiled_autograd_takes_over_an_eager_forward_pass():
+    cib = make_loss({})
+    batch = make_batch(cib)
+    _, expected = run(cib, batch)
+    loss = cib(**batch).loss
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    named = dict(cib.named_parameters()) | batch
+    assert_close({key: named[key].grad for key in expected}, expected)
+
+
 def test_beta_can_be_switched_on_mid_run_under_autocast():
     cib = make_loss({"beta": 0.0})
     compiled = torch.autocast("cpu")(torch.compile(cib, fullgraph=True, backend="eager"))

@@ -82,7 +82,9 @@ def test_attach_hands_a_decoders_sequence_to_the_kernels_once_and_untouched(opti
     model, batch = families.build("llava")
     handle = cibext.attach(model.bfloat16(), normalize=True, **options)
     (sequence, *rest), _ = families.received(handle, model, batch | {"pixel_values": batch["pixel_values"].bfloat16()})
+    assert rest[0] is sequence
+    sequence = sequence.detach().requires_grad_()
     with Dispatched() as mode:
-        torch.autograd.grad(handle.cib(sequence, *rest).loss, sequence)
+        torch.autograd.grad(handle.cib(sequence, sequence, *rest[1:]).loss, sequence)
     readers = [op for op, args in mode.calls if any(getattr(x, "shape", None) == sequence.shape for x in args)]
     assert [op.namespace for op in readers] == ["cibext", "cibext"]

@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+from cibext.ops import _native
+
 from .cases import (
     ALL,
     BOUNDS,
@@ -84,9 +86,11 @@ def test_a_split_group_in_each_storage_width(backend, name, absent, dtype):
     check(name, arguments | {"reduction": "none"}, backend)
 
 
-@pytest.mark.parametrize("name", ["club", "token_terms"])
+@pytest.mark.parametrize("name", ["club", "l1out", "token_terms"])
 def test_gradients_that_are_written_past_the_cache(backend, name):
-    arguments = make(name, 4, 257, 1024, masked=True)
+    if _native._emulator is not None:
+        pytest.skip("only the CPU kernels do that")
+    arguments = make(name, 203, 5, 1040, masked=True)
     expected = evaluate(twin(name), moved(arguments, dtype=torch.float64))
     assert_close(name, evaluate(native(name), moved(arguments, backend)), expected)
 
