@@ -7,12 +7,11 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.suite import CASES, DECODER, HEADLINES, TARGETS
-from benchmarks.targets import by_case, copies, median, verdicts
+from benchmarks.targets import by_case, copies, half_over_single, median, verdicts
 from cibext._bench.cases import Case
 from cibext._bench.table import number, speed_up, table
 
@@ -42,11 +41,7 @@ def _notes(document: dict[str, Any]) -> Iterator[str]:
     yield f"- Cases measured: {len(reports)} of {len(CASES)}. Lost to `torch.compile`: {'; '.join(losses) or 'none'}."
     if DECODER in reports and (peak := copies(reports[DECODER])) is not None:
         yield f"- The decoder's peak memory, beside the critic's gradients: {peak:.2f} copies of the sequence."
-    halves = [
-        f"{case.op} {case.shape} {median(report) / median(reports[wide]):.2f}"
-        for case, report in reports.items()
-        if case.dtype == "bfloat16" and (wide := replace(case, dtype="float32")) in reports
-    ]
+    halves = [f"{case.op} {case.shape} {ratio:.2f}" for case, ratio in half_over_single(reports)]
     if halves:
         yield f"- bfloat16 time over float32 time: {'; '.join(halves)}."
     if step := document.get("lxmert_step_seconds"):

@@ -2,6 +2,7 @@ import gc
 import json
 import re
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import MagicMock
 
@@ -39,6 +40,19 @@ def test_a_wrong_gradient_stops_the_race_and_fails_the_doctor(monkeypatch, capsy
         race.Race(Case("club", 4, 6, 4, 12), CPU, ["eager"])
     assert main(["doctor"]) == 1
     assert "WRONG club" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_loss_may_disagree_on_one_draw_but_not_on_all(monkeypatch, everywhere):
+    case, loss = Case("loss", 4, 6, 4, 12, 10), race.ours("loss")
+    unlucky = case.arguments(CPU)["t_v"]
+
+    def spoilt(t_v, **rest):
+        return loss(t_v=t_v + (t_v - t_v.detach()) / 100 * (everywhere or torch.equal(t_v, unlucky)), **rest)
+
+    monkeypatch.setattr(race, "ours", lambda op: spoilt)
+    with pytest.raises(ArithmeticError) if everywhere else nullcontext():
+        assert list(race.Race(case, CPU, ["eager"]).steps) == ["cibext", "eager"]
 
 
 def test_doctor_passes_and_says_what_was_built(capsys):

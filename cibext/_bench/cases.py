@@ -50,9 +50,9 @@ class Case:
     def __str__(self) -> str:
         return f"{self.op} {self.shape} {self.variant.replace(',', '')}"
 
-    def arguments(self, device: torch.device) -> dict[str, Any]:
+    def arguments(self, device: torch.device, seed: int = 0) -> dict[str, Any]:
         """Seeded, and the same on every device."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
 
         def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
             values = torch.randn(shape, generator=generator) * scale
