@@ -76,10 +76,9 @@ def token_terms(
     Without `t_l`, both masks pick rows of `t_v`. With `cu_seqlens`, [B + 1], the tokens are [1, S, d], and sample i is
     their rows from cu_seqlens[i] to cu_seqlens[i + 1]. With `normalize`, each token is layer-normalised first.
     """
-    if normalize:
-        _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
-        text = t_v if t_l is None else t_l
-        if max(t_v.shape[2], text.shape[2]) > widest_normalised(t_v.dtype, text.dtype):
-            t_v, t_l = normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
-            normalize = False
+    text = t_v if t_l is None else t_l
+    if normalize and max(t_v.shape[-1], text.shape[-1]) > widest_normalised(t_v.dtype, text.dtype):
+        _checks.token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)  # here torch reads them before the op does
+        t_v, t_l = normalised(t_v, t_l, mask_v, mask_l, cu_seqlens)
+        normalize = False
     return _token_terms(t_v, t_l, mask_v, mask_l, cu_seqlens, normalize)
