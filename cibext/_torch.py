@@ -16,7 +16,7 @@ below_autograd = _C._AutoDispatchBelowAutograd  # a context in which an op skips
 any_requires_grad = _C._any_requires_grad
 in_transform = _C._are_functorch_transforms_active  # of torch.func
 any_autocast = _C._is_any_autocast_enabled
-without_autocast = _C._DisableAutocast  # a context, ten times cheaper than torch.autocast(enabled=False)
+without_autocast = _C._DisableAutocast  # a context, cheaper than torch.autocast(enabled=False)
 assert_async = torch._assert_async
 _dispatch_modes = _C._len_torch_dispatch_stack
 _in_function_mode = _C._is_torch_function_mode_enabled
@@ -55,7 +55,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """Looking one up here is ten times cheaper than as an attribute."""
+    """Looking one up here is cheaper than as an attribute."""
     return module._modules
 
 

@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN on AMD processors, where it is twice as fast as the MKL that torch would use."""
+"""Linear layers through oneDNN on AMD processors, where it is faster than the MKL that torch would use."""
 
 from collections.abc import Sequence
 from typing import Any
