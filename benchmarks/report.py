@@ -14,6 +14,7 @@ from benchmarks.suite import CASES, DECODER, HEADLINES, TARGETS
 from benchmarks.targets import by_case, copies, half_over_single, median, verdicts
 from cibext._bench.cases import Case
 from cibext._bench.table import number, speed_up, table
+from cibext._formats import refuse_newer
 
 FORMAT_VERSION = 1
 RESULTS = Path(__file__).resolve().parent / "results"
@@ -111,8 +112,7 @@ def load(folder: Path) -> list[dict[str, Any]]:
     documents = []
     for path in [path for device in TARGETS for path in sorted(folder.glob(f"{device}-*.json"))]:
         documents.append(json.loads(path.read_bytes()))
-        if (version := documents[-1]["format_version"]) > FORMAT_VERSION:
-            sys.exit(f"{path} has format version {version}, and this checkout reads up to {FORMAT_VERSION}")
+        refuse_newer(path, documents[-1]["format_version"], FORMAT_VERSION)
     return documents
 
 

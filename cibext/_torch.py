@@ -89,6 +89,19 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return children(module).get("_orig_mod", module)
 
 
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any `torch.compile`, data-parallel and PEFT wrappers."""
+    while True:
+        if (inner := uncompiled(model)) is not model:
+            model = inner
+        elif isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+            model = model.module
+        elif hasattr(type(model), "get_base_model"):
+            model = model.get_base_model()  # type: ignore[operator]
+        else:
+            return model
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether nn.DataParallel made it."""
     return getattr(module, "_is_replica", False)

@@ -102,7 +102,7 @@ def test_results_of_the_first_release_open_and_newer_ones_are_refused(tmp_path, 
     report.main(tmp_path)
     assert re.search(r"(?s)`club` \| 148 .* 3×.*met +loss .* over eager: 3\.00", capsys.readouterr().out)
     (tmp_path / "cpu-old.json").write_text(json.dumps(document | {"format_version": 2}))
-    with pytest.raises(SystemExit, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 2"):
         report.main(tmp_path)
 
 

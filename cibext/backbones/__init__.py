@@ -3,11 +3,12 @@
 from ._adapter import Adapter, Features, ModuleAdapter, Tokens
 from ._attach import Handle, attach, find_handle, paused
 from ._probes import Site
-from ._registry import adapter_for, register_adapter
 from ._trainer import prepare_trainer
+from .families import DecoderAdapter, adapter_for, register_adapter
 
 __all__ = [
     "Adapter",
+    "DecoderAdapter",
     "Features",
     "Handle",
     "ModuleAdapter",

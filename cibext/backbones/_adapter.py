@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._probes import Probes, Site, unwrap
+from .._torch import unwrap
+from ._probes import Site, watching
 
 Batch = Mapping[str, Any]
 Seen = Mapping[str, Tensor]
@@ -55,13 +56,14 @@ class Adapter:
     head: Mapping[str, Site] = {}  # "joint" and "scores"
     joint_dim: int = 0
     num_answers: int = 0
+    branch_dims: tuple[int, int] | None = None  # of `Features.question` and `.vision`, if not the taps' widths
     generative: bool = False
     image_keys: tuple[str, ...] = ()
     question_keys: tuple[str, ...] = ()
     label_keys: tuple[str, ...] = ("labels",)
 
-    _extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
-    _counts_tokens = False  # whether the model divides its loss by Trainer's num_items_in_batch
+    extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
+    counts_tokens = False  # whether the model divides its loss by Trainer's num_items_in_batch
 
     def tokens(self, seen: Seen, batch: Batch) -> Tokens:
         """Tokens and masks, from the tensors `seen` at a tap's sites and the model's arguments by name."""
@@ -78,16 +80,12 @@ class Adapter:
         """
         if not self.head:
             raise ValueError(f"{type(self).__name__} names no answer head in {type(unwrap(model)).__name__}.")
-        probes = Probes(unwrap(model), {**self._separate_sites(), **self.head})
-        try:
-            probes.start()
+        with watching(model, {**self.separate_sites(), **self.head}) as probes:
             output = model(**batch)
             seen = probes.read(need_grad=False)
-        finally:
-            probes.remove()
-        t_v, t_l, mask_v, mask_l = self._separate_tokens(seen, batch)
+        t_v, t_l, mask_v, mask_l = self.separate_tokens(seen, batch)
         scores = seen["scores"] if self.generative else seen["scores"].flatten(1)
-        return Features(output, scores, self._joint(seen, batch), _mean(t_l, mask_l), _mean(t_v, mask_v))
+        return Features(output, scores, self.joint_feature(seen, batch), _mean(t_l, mask_l), _mean(t_v, mask_v))
 
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
         """A batch whose row i has the image of row `image[i]` and the question of row `question[i]`.
@@ -107,20 +105,24 @@ class Adapter:
                     mixed[key] = value[index.to(value.device)]
         return mixed
 
-    def _separate_sites(self) -> Mapping[str, Site]:
+    def separate_sites(self) -> Mapping[str, Site]:
         """The latest sites at which neither side has seen the other."""
         return self.taps.get("unimodal") or self.taps["embedding"]
 
-    def _separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
+    def separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
         return self.tokens(seen, batch)
 
-    def _joint(self, seen: Seen, batch: Batch) -> Tensor:
+    def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
         return seen["joint"].flatten(1)
 
-    def _has_image(self, batch: Batch) -> bool:
+    def answer_labels(self, batch: Batch) -> Tensor:
+        """A generative model's labels, `[B, S]` and not yet shifted, with -100 outside the answer."""
+        return batch["labels"]
+
+    def has_image(self, batch: Batch) -> bool:
         return True
 
-    def _loss_share(self, batch: Batch) -> Tensor | None:
+    def loss_share(self, batch: Batch) -> Tensor | None:
         """The factor by which the model scaled its mean loss for gradient accumulation, if it did."""
         return None
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from .._torch import unwrap
 from ..nn import CIBLoss
 from . import _checks, _outputs, _state
 from ._adapter import Adapter, Batch, Seen, Tokens
-from ._probes import Probes, Site, unwrap
-from ._registry import adapter_for
+from ._probes import Probes, Site
+from .families import adapter_for
 
 _INPUT = "input:"  # marks the embedding tap's sites when they feed a learned density
 
@@ -53,7 +54,7 @@ class Handle:
         ]
         # Trainer takes **kwargs in forward to mean that the model scales its loss for accumulation. Most do not.
         self._loss_kwargs = vars(backbone).get("accepts_loss_kwargs")
-        if not adapter._counts_tokens:
+        if not adapter.counts_tokens:
             vars(backbone)["accepts_loss_kwargs"] = False
         _forget_compiled_code()
 
@@ -68,7 +69,7 @@ class Handle:
         delattr(model, _state.CHILD)
         del vars(model)["_cib_handle"]
         attributes = vars(unwrap(model))
-        if not self.adapter._counts_tokens:
+        if not self.adapter.counts_tokens:
             attributes.pop("accepts_loss_kwargs", None)
             if self._loss_kwargs is not None:
                 attributes["accepts_loss_kwargs"] = self._loss_kwargs
@@ -98,7 +99,7 @@ class Handle:
         elif self._batch is not None:  # the last training pass ended in an exception
             self._batch = None
             self._probes.stop()
-        return args, {key: value for key, value in kwargs.items() if key not in self.adapter._extra_keys}
+        return args, {key: value for key, value in kwargs.items() if key not in self.adapter.extra_keys}
 
     def _after(self, model: nn.Module, args: tuple, output: Any) -> Any:
         batch, self._batch = self._batch, None
@@ -113,7 +114,7 @@ class Handle:
             self._probes.stop()
 
         tokens = self._tokens(seen, batch)
-        telling = self.adapter._has_image(batch)  # a text-only batch says nothing of what the tap can reach
+        telling = self.adapter.has_image(batch)  # a text-only batch says nothing of what the tap can reach
         first = first and telling
         if first:
             for name, site in self._sites.items():
@@ -143,7 +144,7 @@ class Handle:
 
     def _deliver(self, output: Any, loss: Tensor, batch: Batch) -> Any:
         if self._add_to_loss and _outputs.find_loss(output)[1] is not None:
-            share = self.adapter._loss_share(batch)
+            share = self.adapter.loss_share(batch)
             return _outputs.add_loss(output, loss if share is None else loss * share.to(loss.device))
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return _outputs.link(output, loss)

@@ -1,6 +1,7 @@
 """Reading tensors out of a forward pass with module hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,19 +22,6 @@ class Site(NamedTuple):
     module: str
     item: int | str = 0
     input: bool = False
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any `torch.compile`, data-parallel and PEFT wrappers."""
-    while True:
-        if (inner := _torch.uncompiled(model)) is not model:
-            model = inner
-        elif isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-            model = model.module
-        elif hasattr(type(model), "get_base_model"):
-            model = model.get_base_model()  # type: ignore[operator]
-        else:
-            return model
 
 
 class _Probe:
@@ -127,6 +115,17 @@ class Probes:
         self.stop()
         for hook in self._hooks:
             hook.remove()
+
+
+@contextmanager
+def watching(model: nn.Module, sites: Mapping[str, Site]) -> Iterator[Probes]:
+    """Probes that record, and exist, only in this context."""
+    probes = Probes(_torch.unwrap(model), sites)
+    try:
+        probes.start()
+        yield probes
+    finally:
+        probes.remove()
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from .._formats import refuse_newer
+
 CHILD = "cib"  # the loss's name in the model, and so the prefix of its keys in every checkpoint
 _FILE = "cib.safetensors"
 _VERSION = 1
@@ -35,8 +37,7 @@ def load(cib: nn.Module, folder: str | os.PathLike) -> None:
         try:
             with safe_open(path, "pt") as file:
                 version = int((file.metadata() or {}).get("cibext_version", _VERSION))
-                if version > _VERSION:
-                    raise ValueError(f"{path} has format version {version}, newer than {_VERSION}. Upgrade cibext.")
+                refuse_newer(path, version, _VERSION)
                 keys = [key for key in file.keys() if key.startswith(f"{CHILD}.")]  # noqa: SIM118 (not a dict)
                 state.update({key.removeprefix(f"{CHILD}."): file.get_tensor(key) for key in keys})
         except SafetensorError as error:

@@ -1,11 +1,11 @@
 """D-VQA (Wen et al., NeurIPS 2021): debiased visual question answering from the feature and sample perspectives."""
 
+from ..backbones.models import UpDn
 from ._algorithm import DVQA
 from ._branches import BiasBranches, mean_by_group
 from ._losses import contrastive_loss, sample_loss, sequence_sample_loss
 from ._negatives import negative_batches
 from ._pairs import negative_indices
-from ._updn import UpDn
 
 __all__ = [
     "DVQA",

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _torch
+from .._formats import version_state
+from .._torch import unwrap
 from ..backbones import Adapter, Features, adapter_for, find_handle, paused
-from ..backbones._probes import unwrap
-from ._branches import BiasBranches, add_format_version
-from ._losses import IGNORED_LABEL, answer_loss, sample_loss, sequence_sample_loss
+from ._branches import BiasBranches
+from ._losses import answer_loss, sample_loss, sequence_sample_loss
 from ._negatives import Mixer, Negative
 
 if TYPE_CHECKING:
@@ -119,7 +120,7 @@ class DVQA(nn.Module):
         self._weights = {"contrastive": contrastive_weight, "sample": sample_weight}
         self._question_negative_weight = question_negative_weight
         self._generator = generator
-        add_format_version(self)
+        version_state(self)
         self.register_state_dict_post_hook(_copy_tied_weights)
 
     def set_epoch(self, epoch: float) -> None:
@@ -240,13 +241,7 @@ class DVQA(nn.Module):
             scores = self._adapter.run(self.model, negative.batch).scores
         if not self._adapter.generative:
             return sample_loss(scores, targets, negative.valid)
-        labels = negative.batch["labels"]
-        if "decoder_attention_mask" in self._adapter.label_keys:  # BLIP's labels keep their padding
-            mask = negative.batch.get("decoder_attention_mask")
-            config: Any = unwrap(self.model).config
-            padding = labels == config.text_config.pad_token_id if mask is None else mask == 0
-            labels = labels.masked_fill(padding, IGNORED_LABEL)
-        return sequence_sample_loss(scores, labels, negative.valid)
+        return sequence_sample_loss(scores, self._adapter.answer_labels(negative.batch), negative.valid)
 
 
 def _branches(
@@ -254,7 +249,7 @@ def _branches(
 ) -> BiasBranches | None:
     if not (question or vision):
         return None
-    question_dim, vision_dim = getattr(adapter, "branch_dims", (adapter.text_dim, adapter.visual_dim))
+    question_dim, vision_dim = adapter.branch_dims or (adapter.text_dim, adapter.visual_dim)
     with torch.random.fork_rng(devices=[]):  # runs with and without branches then shuffle alike under one seed
         branches = BiasBranches(
             question_dim=question_dim if question else None,

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterable
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ._layers import NormedLinear, check_sizes
+from .._formats import version_state
+from .._layers import NormedLinear, check_sizes
 from ._losses import answer_loss, check_temperature, contrastive_loss
 
 
@@ -80,7 +81,7 @@ class BiasBranches(nn.Module):
         self.mixer = NormedLinear(joint_dim, 1) if question_dim and vision_dim else None
         self.debiaser = NormedLinear(joint_dim, joint_dim)
         self.head = NormedLinear(joint_dim, num_answers)
-        add_format_version(self)
+        version_state(self)
 
     def forward(
         self, question: Tensor | None, vision: Tensor | None, joint: Tensor, targets: Tensor | None = None
@@ -132,21 +133,3 @@ def mean_by_group(weights: Tensor, groups: Iterable[Hashable] | Tensor) -> dict[
     for key, weight in zip(keys, weights.tolist(), strict=True):
         members.setdefault(key, []).append(weight)
     return {key: fmean(values) for key, values in members.items()}
-
-
-_FORMAT_VERSION = 1
-
-
-def add_format_version(module: nn.Module) -> None:
-    """Store the state dict's version as a tensor, which safetensors keeps, and refuse a newer one before loading."""
-    module.register_buffer("format_version", torch.tensor(_FORMAT_VERSION))
-    module.register_load_state_dict_pre_hook(_refuse_newer)
-
-
-def _refuse_newer(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    version = int(state.get(prefix + "format_version", _FORMAT_VERSION))
-    if version > _FORMAT_VERSION:
-        raise ValueError(
-            f"this D-VQA state has format version {version}, but this cibext reads up to {_FORMAT_VERSION}: "
-            "upgrade cibext"
-        )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1
+from .._formats import version_state
 
 
 class Estimator(nn.Module):
@@ -20,23 +20,7 @@ class Estimator(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        # A buffer, because safetensors drops a state dict's metadata and refuses extra state that is no tensor.
-        self.register_buffer("format_version", torch.tensor(FORMAT_VERSION))
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:  # the buffer holds garbage in a module that was built on the meta device
-            destination[prefix + "format_version"] = torch.full_like(self.format_version, FORMAT_VERSION)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Weights saved by the CLUB authors' classes have this layout and no version.
-        version = state_dict.setdefault(prefix + "format_version", self.format_version.new_full((), FORMAT_VERSION))
-        if not version.is_meta and int(version) > FORMAT_VERSION:
-            raise ValueError(
-                f"this {type(self).__name__} state dict has format version {int(version)}, but this cibext reads "
-                f"versions up to {FORMAT_VERSION}: upgrade cibext"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        version_state(self)
 
 
 def check_size(name: str, value: int, minimum: int = 1) -> int:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cibext.backbones.families import CLASSIFIERS, Padded
 from cibext.vqa.answers import fold, soft_targets
-from cibext.vqa.families import FAMILIES, Padded
 from cibext.vqa.features import Features
 from cibext.vqa.images import ImageFolder
 from cibext.vqa.records import Question, some
@@ -68,8 +68,7 @@ class Batcher:
     ) -> None:
         if silent := [question.question_id for question in questions if question.text is None]:
             raise ValueError(f"{len(silent):,} questions have no text ({some(silent)}); is --questions missing?")
-        self.family, self.images, self.config, self.targets = FAMILIES[backbone], images, config, targets
-        self.fixed_length = backbone == "updn"  # its GRU reads the padding too
+        self.family, self.images, self.config, self.targets = CLASSIFIERS[backbone], images, config, targets
         self.image_positions = torch.tensor(images._index.locate([question.image_id for question in questions]))
         longest = config.get("max_position_embeddings", max_tokens)
         if not 3 <= max_tokens <= longest:
@@ -90,7 +89,7 @@ class Batcher:
     def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
         image_ids, rows = self.image_positions[list(samples)], self.text_rows[list(samples)]
         ids, text_mask = self.ids[rows], self.text_mask[rows]
-        if not self.fixed_length:
+        if not self.family.fixed_length:
             length = max(1, int(text_mask.sum(1).max()))
             ids, text_mask = ids[:, :length], text_mask[:, :length]
         images, positions = self.images, image_ids.tolist()

@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from cibext.backbones.families import CLASSIFIERS
 from cibext.vqa.features import Features
 from cibext.vqa.records import IMAGE_SUFFIXES, ImageIndex, Question, some
 from cibext.vqa.store import Regions, checked_regions, write_store
@@ -90,9 +91,9 @@ def open_images(
 
     Without features, `extractor` (a network and a grid size) makes them from the pictures, once, under `cache`.
     """
-    if backbone == "vilt":
+    if CLASSIFIERS[backbone].feature_field is None:
         if not args.images:
-            raise ValueError("ViLT reads pixels: give --images")
+            raise ValueError(f"{backbone} reads pixels: give --images")
         return ImageFolder(args.images)
     if args.features:
         return Features(args.features)

@@ -1,6 +1,5 @@
 """A finished run's answers, and the features behind them."""
 
-import math
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -15,11 +14,10 @@ from tqdm import tqdm
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from cibext.backbones import adapter_for
-from cibext.backbones._probes import Probes
+from cibext.backbones.families import CLASSIFIERS, Inputs
 from cibext.dvqa import DVQA
 from cibext.vqa import models
 from cibext.vqa.batches import Batcher
-from cibext.vqa.families import FAMILIES, Inputs
 from cibext.vqa.images import open_images
 from cibext.vqa.records import Question
 from cibext.vqa.runs import RunFolder
@@ -37,7 +35,7 @@ class Predictor:
         self.is_main = self._state.is_main_process
         self._backbone, self._answers, self._settings = run["backbone"], run["answers"], run["settings"]
         self._args, self._count = args, len(questions)
-        self._model = models.new_model(self._backbone, run["config"]).eval()
+        self._model = CLASSIFIERS[self._backbone].build(run["config"]).eval()
         models.load_weights(self._model, models.read_weights(self._run.weights), self._run.weights)
         self._model.to(self._state.device)
         self._adapter = adapter_for(self._model)
@@ -66,9 +64,7 @@ class Predictor:
 
     def attention(self) -> list[list[float]]:
         """softmax(Z·Xᵀ/√d) over each image's embedded regions X (the CIB paper's section 3.5); UpDn's own attention."""
-        if self._backbone == "vilt":
-            raise ValueError("ViLT has no regions to draw: it samples its patches at random")
-        return self._each(self._attention)
+        return self._each(lambda batch: CLASSIFIERS[self._backbone].attention(self._model, self._adapter, batch))
 
     def detection_weights(self) -> dict[str, list[float]]:
         """b_q under "question" and b_v under "vision", for the branches that the run had."""
@@ -80,23 +76,6 @@ class Predictor:
         names = [name for name in ("question", "vision") if getattr(dvqa.branches, name) is not None]
         rows = self._each(lambda batch: torch.stack([w for w in dvqa.detection_weights(**batch) if w is not None], 1))
         return {name: [row[i] for row in rows] for i, name in enumerate(names)}
-
-    def _attention(self, batch: Inputs) -> Tensor:
-        if self._backbone == "updn":
-            return self._model(**batch).attention / 2  # the sum of two maps
-        probes = Probes(self._model, self._adapter.taps["embedding"])
-        try:
-            probes.start()
-            joint = self._adapter.run(self._model, batch).joint
-            regions, _, mask, _ = self._adapter.tokens(probes.read(need_grad=False), batch)
-        finally:
-            probes.remove()
-        if regions.shape[2] != joint.shape[1]:
-            raise ValueError(f"the joint feature has width {joint.shape[1]} and the regions {regions.shape[2]}")
-        scores = (regions @ joint[..., None])[..., 0] / math.sqrt(joint.shape[1])
-        if mask is not None:
-            scores = scores.masked_fill(mask == 0, -math.inf)
-        return scores[:, int(FAMILIES[self._backbone].whole_image_first) :].softmax(1)
 
     @torch.no_grad()
     def _each(self, compute: Callable[[Inputs], Tensor]) -> list:

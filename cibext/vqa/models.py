@@ -1,6 +1,5 @@
 """Building a backbone and its tokenizer: from a checkpoint, from a text encoder, or from nothing."""
 
-import inspect
 import pickle
 import re
 import warnings
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
 
-from cibext.vqa.families import FAMILIES
+from cibext.backbones.families import CLASSIFIERS
 from cibext.vqa.records import some
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -24,7 +23,7 @@ _BERT_FIELDS = (
     *("max_position_embeddings", "type_vocab_size", "layer_norm_eps", "pad_token_id"),
 )
 _DERIVED = ("id2label", "label2id", "model_type", "architectures", "dtype", "torch_dtype", "transformers_version")
-_TEXT_ENCODERS = {"lxmert": "lxmert", "visualbert": "visual_bert", "uniter": "uniter", "vilbert": "bert"}
+_TEXT_ENCODERS = {name: family.text_encoder for name, family in CLASSIFIERS.items() if family.text_encoder}
 
 
 def pretrained_config(model: str | None) -> dict[str, Any]:
@@ -40,19 +39,19 @@ def pretrained_config(model: str | None) -> dict[str, Any]:
 
 def choose_family(backbone: str | None, config: Mapping[str, Any]) -> str:
     model_type = config.get("model_type")
-    known = next((name for name, family in FAMILIES.items() if family.model_type == model_type), None)
+    known = next((name for name, family in CLASSIFIERS.items() if family.model_type == model_type), None)
     if model_type == "bert":
         if backbone not in _TEXT_ENCODERS:
             raise ValueError(f"--model is a text encoder: add --backbone, one of {', '.join(_TEXT_ENCODERS)}")
     elif model_type is not None and known is None:
         raise ValueError(
-            f"--model is a {model_type}; `cibext train` takes the answer classifiers {', '.join(FAMILIES)}"
+            f"--model is a {model_type}; `cibext train` takes the answer classifiers {', '.join(CLASSIFIERS)}"
         )
     if known and backbone and known != backbone:
         raise ValueError(f"--model is a {known}, not a {backbone}")
     if name := known or backbone:
         return name
-    raise ValueError(f"give --model (a hub name or a folder), or --backbone, one of {', '.join(FAMILIES)}")
+    raise ValueError(f"give --model (a hub name or a folder), or --backbone, one of {', '.join(CLASSIFIERS)}")
 
 
 def load_tokenizer(name: str | None, model: str | None, family: str, texts: Iterable[str]) -> Any:
@@ -65,26 +64,24 @@ def load_tokenizer(name: str | None, model: str | None, family: str, texts: Iter
             for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(text))
         }
         return BertTokenizer(vocab={word: i for i, word in enumerate([*_SPECIAL_TOKENS, *sorted(words)])})
-    source = name or (model if model and not Path(model).is_file() else FAMILIES[family].tokenizer)
+    source = name or (model if model and not Path(model).is_file() else CLASSIFIERS[family].tokenizer)
     tokenizer = AutoTokenizer.from_pretrained(source)
     if len(tokenizer) > len(tokenizer.all_special_tokens):
         return tokenizer
     # Given a folder without a vocabulary, transformers returns a tokenizer that knows no word.
     if name is not None:
         raise ValueError(f"--tokenizer {name} has no vocabulary")
-    return AutoTokenizer.from_pretrained(FAMILIES[family].tokenizer)
+    return AutoTokenizer.from_pretrained(CLASSIFIERS[family].tokenizer)
 
 
 def make_config(
     name: str, base: Mapping[str, Any], overrides: Mapping[str, Any], tokenizer: Any, answers: int, dim: int | None
 ) -> dict[str, Any]:
     """The whole config: the checkpoint's, then the user's changes, then the sizes that the data decides."""
-    family = FAMILIES[name]
+    family = CLASSIFIERS[name]
     if base.get("model_type") == "bert":
         defaults = BertConfig(**base)
-        base = {field: getattr(defaults, field) for field in _BERT_FIELDS}
-        if name == "lxmert":
-            base["l_layers"] = min(9, base.pop("num_hidden_layers"))  # type: ignore[attr-defined]
+        base = family.from_bert({field: getattr(defaults, field) for field in _BERT_FIELDS})
     config = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, **base, **overrides}
     config = {key: value for key, value in config.items() if key not in _DERIVED and not key.startswith("_")}
     if len(tokenizer) > config["vocab_size"]:
@@ -95,16 +92,9 @@ def make_config(
             message = f"--model takes {base[family.feature_field]} features a region, not {dim}"
             warnings.warn(f"{message}: its projection of them starts from random weights", stacklevel=1)
         config[family.feature_field] = dim
-    if name == "vlbert":
-        config |= {f"{token}_token_id": getattr(tokenizer, f"{token}_token_id") for token in ("cls", "sep", "mask")}
-        config = {"visual_scale_text_init": 1.0, "visual_scale_object_init": 1.0} | config  # at 0 it starts blind
-    if name == "updn":
-        if unknown := set(config) - set(inspect.signature(family.load_class()).parameters):
-            raise ValueError(f"--config: UpDn has no setting {some(sorted(unknown))}")
+    config = family.complete(config, tokenizer)
+    if (config_class := getattr(family.load_class(), "config_class", None)) is None:  # not a transformers model
         return config
-    if config.get("task_specific_tokens"):
-        raise ValueError("ViLBERT's task tokens are for multi-task training: use a single-task checkpoint")
-    config_class = family.load_class().config_class
     defaults = config_class().to_dict()
     if unknown := set(overrides) - set(defaults) - {"num_labels", *_DERIVED}:
         warnings.warn(f"--config: {name} has no setting {some(sorted(unknown), 20)}", stacklevel=1)
@@ -116,37 +106,12 @@ def make_config(
     return {key: value for key, value in defaults.items() if key not in _DERIVED and key[0] != "_"} | config
 
 
-def new_model(name: str, config: Mapping[str, Any], source: str | None = None) -> nn.Module:
-    """A randomly initialised model, or with `source` one that holds every weight of that checkpoint that fits."""
-    cls = FAMILIES[name].load_class()
-    if name == "updn":
-        return cls(**config)
-    settings = cls.config_class(**config)
-    if source is None:
-        model = cls(settings)
-    else:
-        model = cls.from_pretrained(source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32)
-    if name == "visualbert":  # transformers gives it one linear layer, where the paper's head has two
-        width = settings.hidden_size
-        layers = (
-            nn.Linear(width, 2 * width),
-            nn.GELU(),
-            nn.LayerNorm(2 * width),
-            nn.Linear(2 * width, settings.num_labels),
-        )
-        model.cls = nn.Sequential(*layers)
-        for linear in layers[0], layers[3]:
-            nn.init.normal_(linear.weight, std=settings.initializer_range)
-            nn.init.zeros_(linear.bias)
-    return model
-
-
 def initial_model(name: str, config: Mapping[str, Any], source: str | None) -> nn.Module:
     """The model that training starts from."""
-    model_type = pretrained_config(source).get("model_type")
-    if model_type not in (None, "bert") and name != "updn":
-        return new_model(name, config, source)
-    model: Any = new_model(name, config)
+    family, model_type = CLASSIFIERS[name], pretrained_config(source).get("model_type")
+    if model_type not in (None, "bert") and hasattr(family.load_class(), "from_pretrained"):
+        return family.build(dict(config), source)
+    model: Any = family.build(dict(config))
     if model_type == "bert":
         _copy_text_encoder(BertModel.from_pretrained(source), model.get_submodule(_TEXT_ENCODERS[name]))
     elif source is not None:
@@ -184,9 +149,9 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
         raise ValueError(f"{source} does not fit the model: {' '.join(str(error).split())[:400]}") from None
 
 
-def load_word_vectors(model: Any, tokenizer: Any, path: Path) -> int:
-    """Copies GloVe-style lines (a word, then its numbers) into UpDn's word table. Returns how many words it found."""
-    table, vocabulary, found = model.w_emb.emb.weight.detach(), tokenizer.get_vocab(), 0
+def load_word_vectors(table: Tensor, tokenizer: Any, path: Path) -> int:
+    """Copies GloVe-style lines (a word, then its numbers) into a word table. Returns how many words it found."""
+    table, vocabulary, found = table.detach(), tokenizer.get_vocab(), 0
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             word, _, rest = line.partition(" ")

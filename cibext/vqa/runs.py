@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cibext._formats import refuse_newer
 from cibext.vqa.rows import read_json
 
 VERSION = 1
@@ -32,10 +33,7 @@ class RunFolder:
         run = read_json(self.path / "run.json")
         if not isinstance(run, dict) or run.get("format") != _FORMAT or not isinstance(run.get("version"), int):
             raise ValueError(f"{self.path / 'run.json'} was not written by `cibext train`")
-        if run["version"] > VERSION:
-            raise ValueError(
-                f"{self.path} has format version {run['version']}, from a newer cibext; upgrade to read it"
-            )
+        refuse_newer(self.path, run["version"], VERSION)
         if absent := _KEYS - set(run):
             raise ValueError(f"{self.path / 'run.json'} is damaged: it lacks {', '.join(sorted(absent))}")
         return run

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cibext._formats import refuse_newer
 from cibext.vqa.rows import read_json
 
 VERSION = 1
@@ -84,10 +85,7 @@ class Store:
         if not isinstance(index, dict) or index.get("format") != _FORMAT:
             raise ValueError(f"{folder} is not a cibext feature store")
         try:
-            if index["version"] > VERSION:
-                raise ValueError(
-                    f"{folder} has format version {index['version']}, from a newer cibext; upgrade to read it"
-                )
+            refuse_newer(folder, index["version"], VERSION)
             self.names: list[str] = index["images"]
             self._dim, self._dtype = index["dim"], np.dtype(_DTYPES[index["dtype"]])
             self._row_bytes = 16 + self._dim * self._dtype.itemsize

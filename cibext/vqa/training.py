@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_callback import PrinterCallback
 
+from cibext._trainer_log import MeanLog
 from cibext.backbones import attach, find_handle
+from cibext.backbones.families import CLASSIFIERS
 from cibext.dvqa import DVQA
 from cibext.nn import param_groups
 from cibext.vqa import models
 from cibext.vqa.batches import Batcher, answer_vocabulary, read_answers, sparse_targets
-from cibext.vqa.families import FAMILIES
 from cibext.vqa.images import open_images
 from cibext.vqa.records import Question, some
 from cibext.vqa.rows import read_json
@@ -42,13 +43,15 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
     overrides = read_json(args.config) if args.config else {}
     if not isinstance(overrides, dict):
         raise ValueError(f"{args.config}: expected a JSON object of the model's settings")
-    if args.word_vectors and backbone != "updn":
-        raise ValueError("--word-vectors is for --backbone updn")
+    family = CLASSIFIERS[backbone]
+    if args.word_vectors and family.word_table is None:
+        takers = ", ".join(name for name, other in CLASSIFIERS.items() if other.word_table)
+        raise ValueError(f"--word-vectors is for --backbone {takers}")
 
     with arguments.main_process_first(local=False):
         run.check_usable()
         images = open_images(args, questions, backbone, (args.network, args.grid), cache=run.path)
-    dim = None if backbone == "vilt" else images[questions[0].image_id].features.shape[1]
+    dim = None if family.feature_field is None else images[questions[0].image_id].features.shape[1]
     answers = read_answers(args.answers) if args.answers else answer_vocabulary(questions, args.min_answer_count)
     targets = sparse_targets(questions, answers, args.soft_scores == "dvqa")
     if not any(targets):
@@ -62,7 +65,7 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
     set_seed(args.seed)
     model = models.initial_model(backbone, config, args.model)
     if args.word_vectors:
-        found = models.load_word_vectors(model, tokenizer, args.word_vectors)
+        found = models.load_word_vectors(model.get_parameter(family.word_table or ""), tokenizer, args.word_vectors)
         _say(arguments, f"vectors for {found:,} of {len(tokenizer):,} words")
     if args.cib is not None:
         attach(model, **args.cib)
@@ -104,7 +107,7 @@ def train(questions: Sequence[Question], args: Namespace) -> None:
     trainer.remove_callback(PrinterCallback)
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     if is_main:
-        _finish(run, objective, tokenizer, {"model_type": FAMILIES[backbone].model_type, **config})
+        _finish(run, objective, tokenizer, {"model_type": family.model_type, **config})
     trainer.accelerator.wait_for_everyone()
 
 
@@ -199,24 +202,16 @@ class _Trainer(Trainer):
     def __init__(self, objective: DVQA, *args: Any, **kwargs: Any) -> None:
         super().__init__(objective, *args, **kwargs)
         self._handle = find_handle(objective)
-        self._sums: dict[str, Tensor] = {}
-        self._passes = 0
+        self._terms = MeanLog(reduce=lambda means: self.accelerator.reduce(means, "mean"))
+        self.callback_handler.callbacks.insert(0, self._terms)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         output = model(**inputs)
         terms = dict(output["terms"])
         if self._handle is not None:
             terms |= {name: value for name, value in self._handle.output._asdict().items() if name != "loss"}
-        self._sums = {name: self._sums.get(name, 0) + value.detach().float() for name, value in terms.items()}
-        self._passes += 1
+        self._terms.add(terms)
         return output["loss"]
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and self._passes:
-            means = self.accelerator.reduce(torch.stack(list(self._sums.values())) / self._passes, "mean")
-            logs.update(zip(self._sums, means.tolist(), strict=True))
-            self._sums, self._passes = {}, 0
-        super().log(logs, *args, **kwargs)
 
 
 class _Checkpoints(TrainerCallback):

@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cibext
-from cibext.backbones import ModuleAdapter, Site, _registry, find_handle, paused, register_adapter
+from cibext.backbones import ModuleAdapter, Site, find_handle, paused, register_adapter
+from cibext.backbones.families import _registry
 
 from . import families as f
 from .families import build
@@ -322,7 +323,7 @@ def test_the_state_file_has_a_pinned_layout_and_bad_ones_change_nothing(tmp_path
     assert_close(other.cib.state_dict(prefix="cib."), state)
 
     for write, message in (
-        (lambda: save_file(state, path, {"cibext_version": "2"}), "Upgrade cibext"),
+        (lambda: save_file(state, path, {"cibext_version": "2"}), "upgrade cibext"),
         (lambda: save_file({"weight": torch.ones(1)}, path), "no CIB weights"),
         (lambda: cibext.attach(Toy(), adapter=toy_adapter(), hidden_dim=4).save_state(tmp_path), "do not fit"),
         (lambda: path.write_bytes(path.read_bytes()[:100]), "damaged"),

@@ -14,11 +14,11 @@ import transformers
 from safetensors.torch import load_file
 
 import cibext
+from cibext.backbones.families import CLASSIFIERS, Padded
 from cibext.cli import main
 from cibext.dvqa import DVQA
 from cibext.vqa import models, read_questions, training
 from cibext.vqa.commands import train as train_command
-from cibext.vqa.families import FAMILIES, Padded
 from cibext.vqa.inference import Predictor
 
 from .conftest import CONFIGS, ONE_LAYER
@@ -35,7 +35,7 @@ def assert_same_weights(first, second, **tolerance):
     torch.testing.assert_close(weights(first), weights(second), **tolerance or {"rtol": 0, "atol": 0})
 
 
-@pytest.mark.parametrize("backbone", FAMILIES)
+@pytest.mark.parametrize("backbone", CLASSIFIERS)
 def test_every_backbone_trains_and_answers_the_same_at_any_batch_size(toy, tmp_path, backbone):
     log = toy.train(tmp_path, *BOTH, backbone=backbone)
     assert [entry["sample"] > 0 for entry in log] == [False] * 3 + [True] * 3
@@ -67,7 +67,7 @@ def test_every_backbone_trains_and_answers_the_same_at_any_batch_size(toy, tmp_p
 def test_box_encodings_of_the_original_models():
     features, boxes = torch.tensor([[[2.0], [4.0], [0.0]]]), torch.tensor([0.1, 0.2, 0.5, 0.7]).expand(1, 3, 4)
     batch = Padded(torch.tensor([[5]]), torch.tensor([[1]]), features, boxes, torch.tensor([[1, 1, 0]]))
-    uniter, vilbert, vlbert = (FAMILIES[name].inputs(batch) for name in ("uniter", "vilbert", "vlbert"))
+    uniter, vilbert, vlbert = (CLASSIFIERS[name].inputs(batch) for name in ("uniter", "vilbert", "vlbert"))
     assert uniter["img_pos_feat"][0, 0].tolist() == pytest.approx([0.1, 0.2, 0.5, 0.7, 0.4, 0.5, 0.2])
     assert (vilbert["input_imgs"][0, 0].item(), vilbert["image_loc"][0, 0].tolist()) == (3, [0, 0, 1, 1, 1])
     assert vlbert["boxes"][0, [0, 3]].tolist() == [[0, 0, 1, 1, 3], [-2] * 5]

@@ -1,13 +1,31 @@
 """UNITER (Chen et al., ECCV 2020): one BERT over words and regions."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import BertConfig
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.models.bert.modeling_bert import BertEncoder, BertPooler
 
-from .._compact import uniter_masks
 from ._base import EPS, AnswerClassifier, TextEmbeddings, additive, answer_head
+
+
+def _masks(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """The visual [B, K] and text [B, L] masks, given as such or as the original's packed mask and gather index."""
+    ids, regions = batch["input_ids"], batch["img_feat"]
+    packed, index = batch.get("attn_masks"), batch.get("gather_index")
+    if packed is None and index is None:
+        visual, text = batch.get("visual_mask"), batch.get("text_mask")
+        visual = ids.new_ones(regions.shape[:2]) if visual is None else visual
+        return visual != 0, (torch.ones_like(ids) if text is None else text) != 0
+    if packed is None or index is None:
+        raise ValueError("attn_masks and gather_index go together. Pass both, or text_mask and visual_mask instead.")
+    length = ids.shape[1]
+    # Added rather than assigned: the padding's indices repeat those of real rows.
+    real = index.new_zeros(len(ids), length + regions.shape[1]).scatter_add(1, index, (packed != 0).long()) != 0
+    return real[:, length:], real[:, :length]
 
 
 class UniterConfig(BertConfig):
@@ -63,6 +81,7 @@ class UniterForQuestionAnswering(AnswerClassifier):
 
     config: UniterConfig
     base_model_prefix = "uniter"
+    masks = staticmethod(_masks)
     _head = "vqa_output."
     _unused = r"(cls|feat_regress|region_classifier|itm_output|uniter\.img_embeddings\.mask_embedding)\."
 
@@ -86,8 +105,6 @@ class UniterForQuestionAnswering(AnswerClassifier):
         labels: Tensor | None = None,
     ) -> SequenceClassifierOutput:
         masks = {"text_mask": text_mask, "visual_mask": visual_mask, "attn_masks": attn_masks}
-        visual, text = uniter_masks(
-            {"input_ids": input_ids, "img_feat": img_feat, "gather_index": gather_index} | masks
-        )
+        visual, text = _masks({"input_ids": input_ids, "img_feat": img_feat, "gather_index": gather_index} | masks)
         _, _, joint = self.uniter(input_ids, position_ids, img_feat, img_pos_feat, torch.cat([text, visual], 1))
         return self._answer(self.vqa_output(joint), labels)

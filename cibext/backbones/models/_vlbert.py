@@ -1,5 +1,8 @@
 """VL-BERT (Su et al., ICLR 2020) on precomputed region features: one BERT in which every word also sees the image."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -8,10 +11,16 @@ from transformers import initialization as init
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.models.bert.modeling_bert import BertEncoder, BertPredictionHeadTransform
 
-from .._compact import vlbert_masks
 from ._base import EPS, AnswerClassifier, additive
 
 _FREQUENCIES = 256  # sines, and as many cosines, for each of a box's four numbers
+
+
+def _masks(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """The visual [B, K] mask, and the text [B, L + 4] mask over CLS, the question, SEP, MASK and SEP."""
+    question = batch["question"]
+    length = (question != 0).sum(1, keepdim=True) + 4
+    return batch["boxes"][..., 0] > -1.5, torch.arange(question.shape[1] + 4, device=question.device) < length
 
 
 class VLBertConfig(BertConfig):
@@ -100,6 +109,7 @@ class VLBertForQuestionAnswering(AnswerClassifier):
 
     config: VLBertConfig
     base_model_prefix = "vlbert"
+    masks = staticmethod(_masks)
     _head = "final_mlp."
     _unused = (
         r"(vlbert\.(mlm_head|mvrc_head|relationsip_head|pooler)|object_mask_(visual|word)_embedding"
@@ -133,7 +143,7 @@ class VLBertForQuestionAnswering(AnswerClassifier):
         self, boxes: Tensor, im_info: Tensor, question: Tensor, *, labels: Tensor | None = None
     ) -> SequenceClassifierOutput:
         config = self.config
-        mask_v, mask_l = vlbert_masks({"boxes": boxes, "question": question})
+        mask_v, mask_l = _masks({"boxes": boxes, "question": question})
         slot = mask_l.sum(1, keepdim=True) - 2  # where MASK goes, in CLS, question, SEP, MASK, SEP
         words = question.gather(1, (question == 0).int().argsort(dim=1, stable=True))  # padding to the end
         ids = pad(pad(words, (1, 0), value=config.cls_token_id), (0, 3))

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import cibext
+from cibext.backbones.families import CLASSIFIERS
 from cibext.vqa import demo
 from cibext.vqa.commands import flags
 from cibext.vqa.commands.flags import AMOUNT, COUNT, WHOLE
-from cibext.vqa.families import FAMILIES
 from cibext.vqa.metrics import score
 from cibext.vqa.readers import read_predictions, read_questions, write_predictions
 from cibext.vqa.rows import read_json
@@ -101,7 +101,9 @@ def _data_flags(parser: ArgumentParser) -> None:
 def _model_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", help="pretrained weights: a hub name, a folder, or the original authors' file")
-    group.add_argument("--backbone", type=str.lower, choices=FAMILIES, help="needed unless --model's config names it")
+    group.add_argument(
+        "--backbone", type=str.lower, choices=CLASSIFIERS, help="needed unless --model's config names it"
+    )
     group.add_argument("--config", type=Path, metavar="FILE", help="JSON object of changes to the model's config")
     group.add_argument("--tokenizer", help="a hub name, a folder, or 'words' (default: the model's; with none, words)")
     group.add_argument("--word-vectors", type=Path, metavar="FILE", help="GloVe text file, for UpDn")

@@ -1,15 +1,13 @@
 """UpDn (Anderson et al., 2018) as the D-VQA paper configures it. Module names follow the authors' checkpoints."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones import Adapter, Features, Site, Tokens, register_adapter
-from ._layers import NormedLinear, check_sizes
+from ..._layers import NormedLinear, check_sizes
 
 
 class UpDnOutput(NamedTuple):
@@ -143,29 +141,3 @@ class _JointNorm(nn.BatchNorm1d):
         if len(joint) == 1:
             return F.batch_norm(joint, self.running_mean, self.running_var, eps=self.eps)
         return super().forward(joint)
-
-
-class _UpDnAdapter(Adapter):
-    """UpDn embeds no regions, so CIB reads their projection in the first attention map."""
-
-    image_keys = ("visual_feats", "visual_attention_mask")
-    question_keys = ("input_ids",)
-
-    def __init__(self, model: UpDn) -> None:
-        self.visual_dim, self.text_dim, self.joint_dim = model.hidden_dim, model.word_dim, model.hidden_dim
-        self.branch_dims = (model.hidden_dim, model.visual_dim)  # of `question` and `vision`, which are not the taps'
-        self.num_answers = model.num_answers
-        self.taps = {"embedding": {"visual": Site("gv_att_1.v_proj"), "text": Site("w_emb")}}
-        self.head = {"joint": Site("normal", input=True), "scores": Site("classifier")}
-        self._pad_token_id = model.pad_token_id
-
-    def tokens(self, seen: Mapping[str, Tensor], batch: Mapping[str, Any]) -> Tokens:
-        words = batch["input_ids"] != self._pad_token_id
-        return Tokens(seen["visual"], seen["text"], batch.get("visual_attention_mask"), words)
-
-    def run(self, model: nn.Module, batch: Mapping[str, Any]) -> Features:
-        out = model(**batch)
-        return Features(out, out.logits, out.joint, out.question, out.vision)
-
-
-register_adapter(UpDn, _UpDnAdapter)

@@ -5,28 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from ._adapter import Adapter
-from ._compact import UniterAdapter, VilbertAdapter, VLBertAdapter
-from ._decoders import DecoderAdapter
-from ._encoders import BlipAdapter, LxmertAdapter, ViltAdapter, VisualBertAdapter
-from ._probes import unwrap
+from ... import _torch
+from .._adapter import Adapter
+from . import blip, decoder, lxmert, uniter, updn, vilbert, vilt, visualbert, vlbert
 
-_DECODERS = ("Llava", "Idefics3", "SmolVLM", "Qwen2VL", "Qwen2_5_VL", "PaliGemma")
-
-# Built-in families go by class name, so that importing cibext does not import transformers.
+_FAMILIES = [file.FAMILY for file in (lxmert, visualbert, vilt, blip, uniter, vilbert, vlbert, updn, decoder)]
 _ADAPTERS: dict[type | str, Callable[[Any], Adapter]] = {
-    "LxmertForQuestionAnswering": LxmertAdapter,
-    "LxmertModel": LxmertAdapter,
-    "VisualBertForQuestionAnswering": VisualBertAdapter,
-    "VisualBertModel": VisualBertAdapter,
-    "ViltForQuestionAnswering": ViltAdapter,
-    "ViltModel": ViltAdapter,
-    "BlipForQuestionAnswering": BlipAdapter,
-    "UniterForQuestionAnswering": UniterAdapter,
-    "VilbertForQuestionAnswering": VilbertAdapter,
-    "VLBertForQuestionAnswering": VLBertAdapter,
-    **{f"{family}ForConditionalGeneration": DecoderAdapter for family in _DECODERS},
+    name: family.adapter for family in _FAMILIES for name in family.classes
 }
+CLASSIFIERS = {family.classifier.name: family.classifier for family in _FAMILIES if family.classifier is not None}
 
 
 def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adapter]) -> None:
@@ -46,7 +33,7 @@ def adapter_for(model: nn.Module) -> Adapter:
 
     Example: `list(adapter_for(model).taps)` gives the taps that the model has.
     """
-    model = unwrap(model)
+    model = _torch.unwrap(model)
     for cls in type(model).__mro__:
         factory = _ADAPTERS.get(cls) or _ADAPTERS.get(cls.__name__)
         if factory is not None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
-from ._adapter import Adapter, Batch, Seen, Tokens
-from ._probes import Site
+from ... import _torch
+from .._adapter import Adapter, Batch, Seen, Tokens
+from .._probes import Site
+from ._family import Family
 
 IGNORED = -100  # the label of a position that is not supervised
 _WHOLE_TEXT = (
@@ -24,8 +25,8 @@ class DecoderAdapter(Adapter):
     """
 
     generative = True
-    _extra_keys = ("question_mask",)
-    _counts_tokens = True
+    extra_keys = ("question_mask",)
+    counts_tokens = True
 
     def __init__(self, model: Any) -> None:
         config = model.config
@@ -78,17 +79,17 @@ class DecoderAdapter(Adapter):
             raise ValueError(_WHOLE_TEXT)
         return visual, text & (labels == IGNORED)
 
-    def _joint(self, seen: Seen, batch: Batch) -> Tensor:
+    def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
         visual, question = self._masks(batch)
         prompt = visual | question
         last = (prompt * torch.arange(prompt.shape[1], device=prompt.device)).argmax(1)
         return seen["joint"][torch.arange(len(last), device=last.device), last]
 
-    def _has_image(self, batch: Batch) -> bool:
+    def has_image(self, batch: Batch) -> bool:
         keys = ("pixel_values", "pixel_values_videos", "image_hidden_states", "mm_encoder_outputs")
         return any(batch.get(key) is not None for key in keys)
 
-    def _loss_share(self, batch: Batch) -> Tensor | None:
+    def loss_share(self, batch: Batch) -> Tensor | None:
         total, labels = batch.get("num_items_in_batch"), batch.get("labels")
         if total is None or labels is None:
             return None
@@ -105,3 +106,7 @@ def _real(batch: Batch) -> Tensor:
     if not isinstance(mask, Tensor) or mask.shape != batch["input_ids"].shape:
         raise ValueError("attention_mask must be a [B, S] tensor like input_ids, with 1 on real tokens.")
     return mask != 0
+
+
+_DECODERS = ("Llava", "Idefics3", "SmolVLM", "Qwen2VL", "Qwen2_5_VL", "PaliGemma")
+FAMILY = Family(tuple(f"{name}ForConditionalGeneration" for name in _DECODERS), DecoderAdapter)

@@ -1,0 +1,36 @@
+"""The guard on every stored format's version."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_STATE_VERSION = 1  # of every module's state dict
+
+
+def refuse_newer(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(
+            f"{what} has format version {version}, from a newer cibext. This one reads up to {newest}: upgrade cibext"
+        )
+
+
+def version_state(module: nn.Module) -> None:
+    """Give the module's state dict a version, and refuse a newer one before anything is loaded."""
+    # A buffer, because safetensors drops a state dict's metadata and refuses extra state that is no tensor.
+    module.register_buffer("format_version", torch.tensor(_STATE_VERSION))
+    module.register_state_dict_post_hook(_write)
+    module.register_load_state_dict_pre_hook(_read)
+
+
+def _write(module: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    key = prefix + "format_version"
+    if state[key] is not module.format_version:  # it is under keep_vars
+        state[key] = torch.full_like(state[key], _STATE_VERSION)  # garbage in a module built on the meta device
+
+
+def _read(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    # Weights saved by the papers' own classes have the same layout and no version.
+    version = state.setdefault(prefix + "format_version", module.format_version.new_full((), _STATE_VERSION))
+    if not version.is_meta:
+        refuse_newer(f"this {type(module).__name__} state dict", int(version), _STATE_VERSION)

@@ -1,0 +1,104 @@
+"""What a family's file declares."""
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .._adapter import Adapter
+from .._probes import watching
+
+Inputs = dict[str, Tensor]
+Config = dict[str, Any]
+
+TEXT_KEYS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
+OWN_MODELS = "cibext.backbones.models"
+
+
+class Padded(NamedTuple):
+    """A batch in no family's layout."""
+
+    ids: Tensor  # [B, L]
+    text_mask: Tensor  # [B, L]
+    features: Tensor  # [B, K, dim]; for a model that reads pixels, [B, 3, H, W]
+    boxes: Tensor  # [B, K, 4], fractions of the image; for pixels, empty
+    visual_mask: Tensor  # [B, K]; for pixels, [B, H, W]
+
+    def with_whole_image(self) -> "Padded":
+        """Puts first a region that has the mean feature and the whole image as its box."""
+        mean = self.features.sum(1, keepdim=True) / self.visual_mask.sum(1)[:, None, None]  # padding is zero
+        whole = self.boxes.new_tensor([0, 0, 1, 1]).expand(len(mean), 1, 4)
+        features, boxes = torch.cat([mean, self.features], 1), torch.cat([whole, self.boxes], 1)
+        return self._replace(features=features, boxes=boxes, visual_mask=pad(self.visual_mask, (1, 0), value=1))
+
+
+class Classifier:
+    """How the commands build a family's answer classifier, and feed it."""
+
+    name: str  # what users call it
+    module = "transformers"
+    model_class: str
+    model_type: str  # in config.json
+    feature_field: str | None  # the config's width of a region feature; None for a model that reads pixels
+    answers_field = "num_labels"
+    tokenizer = "google-bert/bert-base-uncased"  # for checkpoints that come without one
+    special_tokens = True
+    fixed_length = False  # whether questions are padded to the limit, not to the batch's longest
+    whole_image_first = False  # whether `inputs` puts a region before the image's own
+    text_encoder: str | None = None  # the module that can start from BERT's weights
+    word_table: str | None = None  # the parameter that can start from word vectors
+
+    def load_class(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.model_class)
+
+    def inputs(self, x: Padded) -> Inputs:
+        """The model's arguments."""
+        raise NotImplementedError
+
+    def from_bert(self, config: Config) -> Config:
+        """BERT's settings under this family's names."""
+        return config
+
+    def complete(self, config: Config, tokenizer: Any) -> Config:
+        """The config with whatever else this family needs. Raises ValueError for one that it cannot train."""
+        return config
+
+    def build(self, config: Config, source: str | None = None) -> nn.Module:
+        """A randomly initialised model, or with `source` one that holds every weight of that checkpoint that fits."""
+        cls = self.load_class()
+        settings = cls.config_class(**config)
+        if source is None:
+            return cls(settings)
+        return cls.from_pretrained(source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32)
+
+    def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
+        """A weight for each region: softmax(Z·Xᵀ/√d) over the embedded regions X (the CIB paper's section 3.5)."""
+        with watching(model, adapter.taps["embedding"]) as probes:
+            joint = adapter.run(model, batch).joint
+            regions, _, mask, _ = adapter.tokens(probes.read(need_grad=False), batch)
+        if regions.shape[2] != joint.shape[1]:
+            raise ValueError(f"the joint feature has width {joint.shape[1]} and the regions {regions.shape[2]}")
+        scores = (regions @ joint[..., None])[..., 0] / math.sqrt(joint.shape[1])
+        if mask is not None:
+            scores = scores.masked_fill(mask == 0, -math.inf)
+        return scores[:, int(self.whole_image_first) :].softmax(1)
+
+
+class Family(NamedTuple):
+    classes: tuple[str, ...]  # by name, so that importing cibext does not import transformers
+    adapter: Callable[[Any], Adapter]
+    classifier: Classifier | None = None
+
+
+def prefix(model: Any, name: str) -> str:
+    """The path to the encoder, which is the model itself where users put their own head on it."""
+    return f"{name}." if hasattr(model, name) else ""
+
+
+def text_length(batch: Any) -> int:
+    ids = batch.get("input_ids")
+    return (batch["inputs_embeds"] if ids is None else ids).shape[1]

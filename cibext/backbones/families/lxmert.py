@@ -1,0 +1,49 @@
+"""LXMERT: two encoders, then cross-attention layers."""
+
+from typing import Any
+
+from .._adapter import Adapter
+from .._probes import Site
+from ._family import TEXT_KEYS, Classifier, Config, Family, Inputs, Padded, prefix
+
+
+class LxmertAdapter(Adapter):
+    visual_mask_key = "visual_attention_mask"
+    text_mask_key = "attention_mask"
+    image_keys = ("visual_feats", "visual_pos", "visual_attention_mask")
+    question_keys = TEXT_KEYS
+
+    def __init__(self, model: Any) -> None:
+        config, base = model.config, prefix(model, "lxmert")
+        self.visual_dim = self.text_dim = self.joint_dim = config.hidden_size
+        visual, text = Site(f"{base}encoder.visn_fc"), Site(f"{base}embeddings")
+        self.taps = {"embedding": {"visual": visual, "text": text}}
+        if config.r_layers or config.l_layers:
+            self.taps["unimodal"] = {
+                "visual": Site(f"{base}encoder.r_layers.{config.r_layers - 1}") if config.r_layers else visual,
+                "text": Site(f"{base}encoder.layer.{config.l_layers - 1}") if config.l_layers else text,
+            }
+        if config.x_layers:
+            last = f"{base}encoder.x_layers.{config.x_layers - 1}"
+            self.taps["final"] = {"visual": Site(last, 1), "text": Site(last, 0)}
+        if hasattr(model, "answer_head"):
+            self.head = {"joint": Site("answer_head", input=True), "scores": Site("answer_head")}
+            self.num_answers = model.num_qa_labels
+
+
+class LxmertClassifier(Classifier):
+    name = "lxmert"
+    model_class, model_type = "LxmertForQuestionAnswering", "lxmert"
+    feature_field, answers_field = "visual_feat_dim", "num_qa_labels"
+    text_encoder = "lxmert"
+
+    def inputs(self, x: Padded) -> Inputs:
+        visual = {"visual_feats": x.features, "visual_pos": x.boxes, "visual_attention_mask": x.visual_mask}
+        return {"input_ids": x.ids, "attention_mask": x.text_mask, **visual}
+
+    def from_bert(self, config: Config) -> Config:
+        layers = min(9, config["num_hidden_layers"])
+        return {key: value for key, value in config.items() if key != "num_hidden_layers"} | {"l_layers": layers}
+
+
+FAMILY = Family(("LxmertForQuestionAnswering", "LxmertModel"), LxmertAdapter, LxmertClassifier())

@@ -1,0 +1,59 @@
+"""UpDn: attention over regions, driven by a GRU on the question."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._adapter import Adapter, Batch, Features, Seen, Tokens
+from .._probes import Site
+from ._family import OWN_MODELS, Classifier, Config, Family, Inputs, Padded
+
+
+class UpDnAdapter(Adapter):
+    """UpDn embeds no regions, so CIB reads their projection in the first attention map."""
+
+    image_keys = ("visual_feats", "visual_attention_mask")
+    question_keys = ("input_ids",)
+
+    def __init__(self, model: Any) -> None:
+        self.visual_dim, self.text_dim, self.joint_dim = model.hidden_dim, model.word_dim, model.hidden_dim
+        self.branch_dims = (model.hidden_dim, model.visual_dim)  # of `question` and `vision`, which are not the taps'
+        self.num_answers = model.num_answers
+        self.taps = {"embedding": {"visual": Site("gv_att_1.v_proj"), "text": Site("w_emb")}}
+        self.head = {"joint": Site("normal", input=True), "scores": Site("classifier")}
+        self._pad_token_id = model.pad_token_id
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        words = batch["input_ids"] != self._pad_token_id
+        return Tokens(seen["visual"], seen["text"], batch.get("visual_attention_mask"), words)
+
+    def run(self, model: nn.Module, batch: Batch) -> Features:
+        out = model(**batch)
+        return Features(out, out.logits, out.joint, out.question, out.vision)
+
+
+class UpDnClassifier(Classifier):
+    name = "updn"
+    module, model_class, model_type = OWN_MODELS, "UpDn", "cibext-updn"
+    feature_field, answers_field = "visual_dim", "num_answers"
+    special_tokens = False
+    fixed_length = True  # its GRU reads the padding too
+    word_table = "w_emb.emb.weight"
+
+    def inputs(self, x: Padded) -> Inputs:
+        return {"input_ids": x.ids, "visual_feats": x.features, "visual_attention_mask": x.visual_mask}
+
+    def complete(self, config: Config, tokenizer: Any) -> Config:
+        if unknown := set(config) - set(inspect.signature(self.load_class()).parameters):
+            raise ValueError(f"UpDn has no setting {', '.join(map(repr, sorted(unknown)))}")
+        return config
+
+    def build(self, config: Config, source: str | None = None) -> nn.Module:
+        return self.load_class()(**config)
+
+    def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
+        return model(**batch).attention / 2  # its own: the sum of two maps
+
+
+FAMILY = Family(("UpDn",), UpDnAdapter, UpDnClassifier())

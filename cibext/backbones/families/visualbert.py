@@ -1,0 +1,61 @@
+"""VisualBERT: one sequence of words, then regions."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._adapter import Adapter, Batch, Seen, Tokens
+from .._probes import Site
+from ._family import TEXT_KEYS, Classifier, Config, Family, Inputs, Padded, prefix, text_length
+
+
+class VisualBertAdapter(Adapter):
+    image_keys = ("visual_embeds", "visual_attention_mask", "visual_token_type_ids")
+    question_keys = TEXT_KEYS
+
+    def __init__(self, model: Any) -> None:
+        config, base = model.config, prefix(model, "visual_bert")
+        self.visual_dim = self.text_dim = self.joint_dim = config.hidden_size
+        self.taps = {
+            "embedding": {"sequence": Site(f"{base}embeddings")},
+            "final": {"sequence": Site(f"{base}additional_layer" if config.bypass_transformer else f"{base}encoder")},
+        }
+        if base:
+            # The pooler is unused, and the returned logits are log-probabilities whenever labels are passed.
+            self.head = {"joint": Site("cls", input=True), "scores": Site("cls")}
+            self.num_answers = config.num_labels
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        sequence, length = seen["sequence"], text_length(batch)
+        masks = batch.get("visual_attention_mask"), batch.get("attention_mask")
+        return Tokens(sequence[:, length:], sequence[:, :length], *masks)
+
+    def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
+        if batch.get("image_text_alignment") is not None:
+            raise ValueError("image_text_alignment ties each image to its own question, so the two cannot be swapped.")
+        return super().recombine(batch, image=image, question=question)
+
+
+class VisualBertClassifier(Classifier):
+    name = "visualbert"
+    model_class, model_type = "VisualBertForQuestionAnswering", "visual_bert"
+    feature_field = "visual_embedding_dim"
+    text_encoder = "visual_bert"
+
+    def inputs(self, x: Padded) -> Inputs:
+        visual = {"visual_embeds": x.features, "visual_attention_mask": x.visual_mask}
+        return {"input_ids": x.ids, "attention_mask": x.text_mask, **visual}
+
+    def build(self, config: Config, source: str | None = None) -> nn.Module:
+        """transformers gives it one linear layer, where the paper's head has two."""
+        model: Any = super().build(config, source)
+        width = model.config.hidden_size
+        first, last = nn.Linear(width, 2 * width), nn.Linear(2 * width, model.config.num_labels)
+        model.cls = nn.Sequential(first, nn.GELU(), nn.LayerNorm(2 * width), last)
+        for linear in first, last:
+            nn.init.normal_(linear.weight, std=model.config.initializer_range)
+            nn.init.zeros_(linear.bias)
+        return model
+
+
+FAMILY = Family(("VisualBertForQuestionAnswering", "VisualBertModel"), VisualBertAdapter, VisualBertClassifier())
