@@ -1,5 +1,7 @@
-"""Argument checks, shared by the native ops and their plain PyTorch twins."""
+"""Argument checks, shared by the native ops, their plain PyTorch twins and the modules."""
 
+import math
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -8,6 +10,72 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MASKS += (torch.uint16, torch.uint32, torch.uint64)  # type: ignore[assignment]
+
+
+def size(name: str, value: int, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def sizes(**values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None:
+            size(name, value)
+
+
+def number(name: str, value: float, *, allow_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
+        raise ValueError(f"{name} must be finite and {'at least' if allow_zero else 'above'} 0, got {value}")
+    return float(value)
+
+
+def interval(name: str, value: tuple[float, float]) -> tuple[float, float]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2 or not all(isinstance(v, Real) for v in value):
+        raise TypeError(f"{name} must be a pair of numbers (low, high), got {value!r}")
+    low, high = value
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"{name} must be finite with low < high, got {value!r}")
+    return float(low), float(high)
+
+
+def same_device(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if x.device != other.device:
+        raise ValueError(f"{name} is on {x.device}, but {other_name} is on {other.device}")
+
+
+def rows(name: str, x: Any, axes: str, width: int, width_name: str) -> None:
+    """Check that `x` is a floating-point tensor with one axis for each letter of `axes`, then `width` features."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+    if x.dim() != len(axes) + 1 or x.shape[-1] != width:
+        raise ValueError(
+            f"{name} must have shape [{', '.join(axes)}, {width}] ({width_name}={width}), got {list(x.shape)}"
+        )
+
+
+def same_rows(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if x.shape[:-1] != other.shape[:-1]:
+        raise ValueError(
+            f"{name} must have one row for each row of {other_name}, got shapes {list(x.shape)} and {list(other.shape)}"
+        )
+    same_device(name, x, other_name, other)
+
+
+def integers(name: str, x: Any, count: int | None = None) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in MASKS:
+        raise TypeError(f"{name} must be an integer tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+    if x.dim() != 1 or count not in (None, len(x)):
+        raise ValueError(f"{name} must be [{count or 'B'}], one per row, got {list(x.shape)}")
+
+
+def boolean_mask(name: str, mask: Any, x: Tensor) -> Tensor | None:
+    _mask(name, mask, x)
+    return None if mask is None else mask.bool()
 
 
 def _dense(name: str, x: Any, first: Any) -> None:
@@ -157,9 +225,9 @@ def critic_bound(a: Any, b: Any, weight: Any, bias: Any, mask: Any, cap: Any) ->
 def score_cap(cap: Any) -> None:
     if cap is None:
         return
-    if isinstance(cap, bool) or not isinstance(cap, (int, float)):
+    if isinstance(cap, bool) or not isinstance(cap, (int, float, Real)):
         raise TypeError(f"score_cap must be a number or None, not {type(cap).__name__}")
-    if not 1e-12 <= cap <= 1e12:  # well inside float32's range, with S / cap
+    if not 1e-12 <= float(cap) <= 1e12:  # well inside float32's range, with S / cap
         raise ValueError(f"score_cap must be positive (from 1e-12 to 1e12), or None for no cap, not {cap}")
 
 

@@ -23,9 +23,3 @@ class NormedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight_v * (self.weight_g / torch.linalg.vector_norm(self.weight_v)), self.bias)
-
-
-def check_sizes(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and (not isinstance(size, int) or size < 1):
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")

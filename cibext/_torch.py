@@ -23,6 +23,24 @@ _in_function_mode = _C._is_torch_function_mode_enabled
 _in_jit_trace = _C._is_tracing
 
 
+def holds(flag: Tensor) -> bool:
+    """`bool(flag)` for a tensor on the host. One without a value, as in a tracer, holds."""
+    try:
+        assert_async(flag)
+    except RuntimeError:
+        return False
+    return True
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def age(node: Any) -> int:
+    """Rises with each autograd node that a thread makes."""
+    return node._sequence_nr()
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,6 +1,5 @@
 """Algorithm 1 of the D-VQA supplement, as a module around the base model."""
 
-import math
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _checks, _torch
 from .._formats import version_state
 from .._torch import unwrap
 from ..backbones import Adapter, Features, adapter_for, find_handle, paused
@@ -90,12 +89,10 @@ class DVQA(nn.Module):
         adapter: Adapter | None = None,
     ) -> None:
         super().__init__()
-        _check_not_negative(
-            tau=tau,
-            sample_weight=sample_weight,
-            question_negative_weight=question_negative_weight,
-            contrastive_weight=contrastive_weight,
-        )
+        weights = {"sample": sample_weight, "question_negative": question_negative_weight}
+        for name, weight in (weights | {"contrastive": contrastive_weight}).items():
+            _checks.number(f"{name}_weight", weight, allow_zero=True)
+        _checks.number("tau", tau, allow_zero=True)
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             raise ValueError("Put DDP around DVQA, not inside it, or the ranks' bias branches would drift apart.")
         adapter = adapter_for(model) if adapter is None else adapter
@@ -125,7 +122,7 @@ class DVQA(nn.Module):
 
     def set_epoch(self, epoch: float) -> None:
         """Say how many epochs are complete, so 0 during the first. Call it as each starts, also after resuming."""
-        _check_not_negative(epoch=epoch)
+        _checks.number("epoch", float(epoch), allow_zero=True)
         self._past_tau = bool(epoch >= self._tau)
 
     def trainer_callback(self) -> "TrainerCallback":
@@ -276,9 +273,3 @@ def _warn_of_eval_mode(grad: Tensor) -> None:
         "call train().",
         stacklevel=2,
     )
-
-
-def _check_not_negative(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, got {value}.")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _checks
 from .._formats import version_state
-from .._layers import NormedLinear, check_sizes
-from ._losses import answer_loss, check_temperature, contrastive_loss
+from .._layers import NormedLinear
+from ._losses import answer_loss, contrastive_loss
 
 
 class BranchOutput(NamedTuple):
@@ -70,8 +71,8 @@ class BiasBranches(nn.Module):
         temperature: float = 1.0,
     ) -> None:
         super().__init__()
-        check_sizes(question_dim=question_dim, vision_dim=vision_dim, joint_dim=joint_dim, num_answers=num_answers)
-        check_temperature(temperature)
+        _checks.sizes(question_dim=question_dim, vision_dim=vision_dim, joint_dim=joint_dim, num_answers=num_answers)
+        _checks.number("temperature", temperature)
         if question_dim is None and vision_dim is None:
             raise ValueError("question_dim and vision_dim are both None, which leaves no bias branch")
         self.temperature = temperature

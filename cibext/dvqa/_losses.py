@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _checks
+
 IGNORED_LABEL = -100
 
 
@@ -61,7 +63,7 @@ def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature:
     tensor(0.3133)
     """
     _check_same_shape(joint=joint, debiased=debiased, bias=bias)
-    check_temperature(temperature)
+    _checks.number("temperature", temperature)
     gap = (_direction(joint) * (_direction(bias) - _direction(debiased))).sum(dim=1)
     return F.softplus(gap / temperature).mean()
 
@@ -71,11 +73,6 @@ def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
     _check_same_shape(logits=logits, targets=targets)
     logits = _widen(logits)
     return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum") / len(logits)
-
-
-def check_temperature(temperature: float) -> None:
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be positive and finite, got {temperature}")
 
 
 def _widen(x: Tensor) -> Tensor:

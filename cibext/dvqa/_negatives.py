@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import _checks
 from ..backbones import Adapter, adapter_for
-from ._pairs import check_keys, fingerprint, negative_indices, partners_differing_in_both
+from ._pairs import fingerprint, negative_indices, partners_differing_in_both
 from ._sequences import SequenceBatch
 
 
@@ -56,7 +57,7 @@ class Mixer:
         self._rows = _RowBatch(batch, adapter) if placeholders is None else SequenceBatch(batch, placeholders)
         self._questions = self._rows.question_hashes()
         self._images = self._rows.image_hashes() if image_ids is None else image_ids
-        check_keys("the images" if image_ids is None else "image_ids", self._images, len(self._questions))
+        _checks.integers("the images" if image_ids is None else "image_ids", self._images, len(self._questions))
         self._images = self._images.to(self._questions.device)
 
     def image_negative(self, generator: torch.Generator | None) -> Negative:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .. import _checks
+
 # Doubles are read in halves: a sign in bit 63 would survive a product as a single bit.
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
@@ -17,7 +19,7 @@ def negative_indices(keys: Tensor, *, generator: torch.Generator | None = None) 
     >>> negative_indices(torch.tensor([7, 9]))
     (tensor([1, 0]), tensor([True, True]))
     """
-    check_keys("keys", keys)
+    _checks.integers("keys", keys)
     keys = keys.long().contiguous()
     ordered, order = keys.sort(stable=True)
     first = torch.searchsorted(ordered, keys)
@@ -49,14 +51,6 @@ def fingerprint(values: Tensor, real: Tensor | None = None) -> Tensor:
     bits = values.detach().reshape(*real.shape, -1).contiguous().view(_INTEGER_OF_SIZE[values.element_size()])
     entries = (bits * (_scramble(torch.arange(bits.shape[2], device=bits.device)) | 1)).sum(dim=2)
     return (_scramble(entries + _scramble(-1 - real.cumsum(dim=1))) * real).sum(dim=1)
-
-
-def check_keys(name: str, keys: Tensor, rows: int | None = None) -> None:
-    if not isinstance(keys, Tensor) or keys.is_floating_point() or keys.is_complex():
-        found = keys.dtype if isinstance(keys, Tensor) else type(keys).__name__
-        raise TypeError(f"{name} must be an integer tensor, got {found}")
-    if keys.dim() != 1 or rows not in (None, len(keys)):
-        raise ValueError(f"{name} must be [{rows or 'B'}], one per row, got {list(keys.shape)}")
 
 
 def _draw_below(limits: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -1,88 +1,87 @@
-"""What every estimator shares: the state-dict version, argument checks and the handling of padding."""
+"""What every estimator shares: the state-dict version, its precision and the handling of padding."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from numbers import Integral, Real
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _checks
 from .._formats import version_state
 
 
+def _meant(cast: Any) -> Any:
+    """`cast`, for a call on the estimator itself."""
+
+    def method(self: Estimator, *args: Any, **kwargs: Any) -> Any:
+        estimators = [module for module in self.modules() if isinstance(module, Estimator)]
+        try:
+            for estimator in estimators:
+                estimator._may_narrow = True
+            return cast(self, *args, **kwargs)
+        finally:
+            for estimator in estimators:
+                del estimator._may_narrow
+
+    return method
+
+
 class Estimator(nn.Module):
-    """A module whose parameters serve an estimate, not the task. `param_groups` looks for this class."""
+    """A module whose parameters serve an estimate, not the task. `param_groups` looks for this class.
+
+    Casting the model around it to half precision leaves it as it is, since its small updates would round away.
+    """
 
     format_version: Tensor
+    _may_narrow = False
+    to, half, bfloat16, type = map(_meant, (nn.Module.to, nn.Module.half, nn.Module.bfloat16, nn.Module.type))
 
     def __init__(self) -> None:
         super().__init__()
         version_state(self)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_precision(old: Tensor) -> Tensor:
+            new = fn(old)
+            return old.to(new.device) if new.element_size() < 4 <= old.element_size() else new
 
-def check_size(name: str, value: int, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
-    return int(value)
-
-
-def check_number(name: str, value: float, *, allow_zero: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
-        raise ValueError(f"{name} must be finite and {'at least' if allow_zero else 'above'} 0, got {value}")
-    return float(value)
+        return super()._apply(fn if self._may_narrow else keep_precision, recurse)
 
 
-def check_range(name: str, value: tuple[float, float]) -> tuple[float, float]:
-    if not isinstance(value, (tuple, list)) or len(value) != 2 or not all(isinstance(v, Real) for v in value):
-        raise TypeError(f"{name} must be a pair of numbers (low, high), got {value!r}")
-    low, high = value
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(f"{name} must be finite with low < high, got {value!r}")
-    return float(low), float(high)
+def check_pairs(x: Tensor, y: Tensor, mask: Tensor | None, x_dim: int, y_dim: int) -> Tensor | None:
+    _checks.rows("x", x, "N", x_dim, "x_dim")
+    _checks.rows("y", y, "N", y_dim, "y_dim")
+    _checks.same_rows("y", y, "x", x)
+    return _checks.boolean_mask("mask", mask, x)
 
 
-def check_rows(name: str, rows: Tensor, axes: str, width: int, width_name: str) -> None:
-    """Check that `rows` is a floating-point tensor with one axis for each letter of `axes`, then `width` features."""
-    if not isinstance(rows, Tensor) or not rows.is_floating_point():
-        found = rows.dtype if isinstance(rows, Tensor) else type(rows).__name__
-        raise TypeError(f"{name} must be a floating-point tensor, got {found}")
-    if rows.dim() != len(axes) + 1 or rows.shape[-1] != width:
-        raise ValueError(
-            f"{name} must have shape [{', '.join(axes)}, {width}] ({width_name}={width}), got {list(rows.shape)}"
+def whole(weight: Tensor) -> Tensor:
+    """A weight that is read outside its own layer's forward, where FSDP may not have gathered it."""
+    if hasattr(weight, "full_tensor"):
+        raise RuntimeError(
+            "This estimator's weights are still FSDP shards. Call fully_shard on the whole estimator, not on the "
+            "layers inside it. Before calling another method than forward, register it: "
+            'torch.distributed.fsdp.register_fsdp_forward_method(estimator, "learning_loss").'
         )
+    return weight
 
 
-def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
-    if tensor.device != other.device:
-        raise ValueError(f"{name} is on {tensor.device}, but {other_name} is on {other.device}")
-
-
-def check_same_rows(name: str, rows: Tensor, other_name: str, other: Tensor) -> None:
-    if rows.shape[:-1] != other.shape[:-1]:
-        raise ValueError(
-            f"{name} must have one row for each row of {other_name}, "
-            f"got shapes {list(rows.shape)} and {list(other.shape)}"
-        )
-    check_device(name, rows, other_name, other)
-
-
-def boolean_mask(name: str, mask: Tensor | None, rows_name: str, rows: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    if not isinstance(mask, Tensor) or mask.is_floating_point() or mask.is_complex():
-        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"{name} must be a bool or integer tensor (nonzero = real), got {found}")
-    if mask.shape != rows.shape[:-1]:
-        raise ValueError(f"{name} must have shape {list(rows.shape[:-1])} to fit {rows_name}, got {list(mask.shape)}")
-    check_device(name, mask, rows_name, rows)
-    return mask.bool()
+def run_layers(network: nn.Module, x: Tensor, *, frozen: bool) -> Tensor:
+    """A linear layer, or a stack with ReLUs. With `frozen`, a gradient reaches `x` but not the weights."""
+    layers: Any = network if isinstance(network, nn.Sequential) else [network]
+    for layer in layers:
+        if isinstance(layer, nn.ReLU):
+            x = x.relu()
+            continue
+        weight = whole(layer.weight)
+        _checks.same_device("the input", x, "the module", weight)
+        x = x.to(weight.dtype)
+        x = F.linear(x, weight.detach(), layer.bias.detach()) if frozen else layer(x)
+    return widen(x)
 
 
 def zero_padding(rows: Tensor, mask: Tensor | None) -> Tensor:

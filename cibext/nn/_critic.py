@@ -10,9 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _torch, ops
+from .. import _checks, _torch, ops
 from ..ops._dense import linear
-from ._base import check_device, masked_mean, widen
+from ._base import masked_mean, whole, widen
 
 BOUNDS: dict[str, Callable[..., Tensor]] = {"nwj": ops.nwj, "infonce": ops.infonce, "mine": ops.mine, "jsd": ops.jsd}
 
@@ -151,8 +151,8 @@ class Critic(nn.Module):
 
     def forward(self, rows_v: Tensor, rows_l: Tensor, mask: Tensor) -> Tensor:
         readout, embed_v, embed_l = self.readout, self.embed_v, self.embed_l
-        weight = readout.weight
-        check_device("t_v", rows_v, "the CIBLoss module", weight)
+        weight = whole(readout.weight)
+        _checks.same_device("t_v", rows_v, "the CIBLoss module", weight)
         if rows_v.dtype != weight.dtype or rows_l.dtype != weight.dtype:
             rows_v, rows_l = rows_v.to(weight.dtype), rows_l.to(weight.dtype)
         if embed_v is not None and embed_l is not None:

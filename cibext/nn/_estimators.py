@@ -8,28 +8,16 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
+from .. import _checks, ops
 from ._base import (
     Estimator,
-    boolean_mask,
-    check_device,
-    check_number,
-    check_range,
-    check_rows,
-    check_same_rows,
-    check_size,
+    check_pairs,
     no_autocast,
+    whole,
     zero_padding,
 )
 from ._critic import AveragedMine
 from ._density import Density, negative_log_likelihood
-
-
-def _check_pairs(x: Tensor, y: Tensor, mask: Tensor | None, x_dim: int, y_dim: int) -> Tensor | None:
-    check_rows("x", x, "N", x_dim, "x_dim")
-    check_rows("y", y, "N", y_dim, "y_dim")
-    check_same_rows("y", y, "x", x)
-    return boolean_mask("mask", mask, "x", x)
 
 
 class _UpperBound(Density, Estimator):
@@ -38,14 +26,14 @@ class _UpperBound(Density, Estimator):
     def __init__(
         self, x_dim: int, y_dim: int, hidden_size: int, *, logvar_range: tuple[float, float] = (-1.0, 1.0)
     ) -> None:
-        x_dim, y_dim = check_size("x_dim", x_dim), check_size("y_dim", y_dim)
-        width = check_size("hidden_size", hidden_size, minimum=2) // 2
-        super().__init__(x_dim, y_dim, width, check_range("logvar_range", logvar_range))
+        x_dim, y_dim = _checks.size("x_dim", x_dim), _checks.size("y_dim", y_dim)
+        width = _checks.size("hidden_size", hidden_size, minimum=2) // 2
+        super().__init__(x_dim, y_dim, width, _checks.interval("logvar_range", logvar_range))
         self.x_dim, self.y_dim = x_dim, y_dim
 
     def get_mu_logvar(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and log-variance of q(y | x), both `[N, y_dim]`, for `x` of shape `[N, x_dim]`."""
-        check_rows("x", x, "N", self.x_dim, "x_dim")
+        _checks.rows("x", x, "N", self.x_dim, "x_dim")
         with no_autocast(x):
             return self._predict(x, None, frozen=False)
 
@@ -54,7 +42,7 @@ class _UpperBound(Density, Estimator):
 
         Its gradient reaches `x` and `y`, never this module's weights.
         """
-        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         with no_autocast(x):
             return self._bound(y, *self._predict(x, mask, frozen=True), mask)
 
@@ -63,7 +51,7 @@ class _UpperBound(Density, Estimator):
 
         Its gradient reaches this module's weights, never `x` or `y`.
         """
-        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         with no_autocast(x):
             return -2 * negative_log_likelihood(y, *self._predict(x.detach(), mask, frozen=False), mask)
 
@@ -110,31 +98,32 @@ class _LowerBound(Estimator):
 
     def __init__(self, x_dim: int, y_dim: int, hidden_size: int, *, score_cap: float | None = None) -> None:
         super().__init__()
-        self.x_dim, self.y_dim = check_size("x_dim", x_dim), check_size("y_dim", y_dim)
-        self.score_cap = None if score_cap is None else check_number("score_cap", score_cap)
-        width = check_size("hidden_size", hidden_size)
+        self.x_dim, self.y_dim = _checks.size("x_dim", x_dim), _checks.size("y_dim", y_dim)
+        _checks.score_cap(score_cap)
+        self.score_cap = None if score_cap is None else float(score_cap)
+        width = _checks.size("hidden_size", hidden_size)
         critic = nn.Sequential(nn.Linear(self.x_dim + self.y_dim, width), nn.ReLU(), nn.Linear(width, 1))
         self.add_module(self._network, critic)
 
     def _estimate(self, x: Tensor, y: Tensor, mask: Tensor | None) -> Tensor:
         first, _, last = getattr(self, self._network)
-        check_device("x", x, "the module", first.weight)
+        _checks.same_device("x", x, "the module", whole(first.weight))
         weight_x, weight_y = first.weight.split([self.x_dim, self.y_dim], dim=1)
         with no_autocast(x):
             a = F.linear(zero_padding(x, mask).to(weight_x.dtype), weight_x, first.bias)
             b = F.linear(zero_padding(y, mask).to(weight_y.dtype), weight_y)
-            return self._bound(a, b, last.weight.view(-1), last.bias, mask, score_cap=self.score_cap)
+            return self._bound(a, b, whole(last.weight).view(-1), last.bias, mask, score_cap=self.score_cap)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
         """The bound, in nats, for `x` `[N, x_dim]`, `y` `[N, y_dim]` and `mask` `[N]` (nonzero = real).
 
         Its gradient reaches `x`, `y` and the critic, so maximising it trains all three.
         """
-        return self._estimate(x, y, _check_pairs(x, y, mask, self.x_dim, self.y_dim))
+        return self._estimate(x, y, check_pairs(x, y, mask, self.x_dim, self.y_dim))
 
     def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
         """Minus the bound. Its gradient reaches the critic, never `x` or `y`."""
-        mask = _check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         return -self._estimate(x.detach(), y.detach(), mask)
 
 

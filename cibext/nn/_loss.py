@@ -10,38 +10,13 @@ from torch import Tensor
 from .. import _checks, _torch, ops
 from ._base import (
     Estimator,
-    boolean_mask,
-    check_device,
-    check_number,
-    check_range,
-    check_rows,
-    check_same_rows,
-    check_size,
     no_autocast,
 )
-from ._critic import BOUNDS, Critic
+from ._critic import Critic
 from ._density import Density
+from ._options import DEFAULTS, FIXED, check_together, needs_other_weights
 from ._packing import end_to_end, unpack
 from ._pairing import fold, match, split_gaussian
-
-# The first choice is the default.
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "upper": ("club", "l1out"),
-    "lower": tuple(BOUNDS),
-    "terms": ("full", "compression", "alignment", "no_lower"),
-    "scope": ("sample", "batch"),
-    "pairing": ("pooled", "matched"),
-    "density": ("unit", "learned"),
-    "normalize": (False, True),
-    "gather": (False, True),
-    "critic_embed": (True, False),
-}
-# Options that only affect a term which `terms` leaves out.
-_IDLE = {
-    "compression": ("lower", "pairing", "gather", "critic_embed"),
-    "alignment": ("upper", "scope"),
-    "no_lower": ("lower", "gather", "critic_embed"),
-}
 
 
 class CIBOutput(NamedTuple):
@@ -71,8 +46,8 @@ def _check_sides(
         raise ValueError(f"t_v and t_l must have the same batch size, got {t_v.shape[0]} and {t_l.shape[0]}")
     if packed and t_v.shape[1] != t_l.shape[1]:
         raise ValueError(f"cu_seqlens needs t_v and t_l to have the same length, got {t_v.shape[1]} and {t_l.shape[1]}")
-    check_device("t_l", t_l, "t_v", t_v)
-    return boolean_mask("mask_v", mask_v, "t_v", t_v), boolean_mask("mask_l", mask_l, "t_l", t_l)
+    _checks.same_device("t_l", t_l, "t_v", t_v)
+    return _checks.boolean_mask("mask_v", mask_v, t_v), _checks.boolean_mask("mask_l", mask_l, t_l)
 
 
 class CIBLoss(Estimator):
@@ -82,10 +57,14 @@ class CIBLoss(Estimator):
     from below what the two share, and `skl` is the symmetric KL divergence between their densities. The module holds
     the critic behind `lower_vl`: optimise it through `cibext.param_groups`.
 
+    Each option is an attribute, and may be set between steps unless the change needs other weights, which raises.
+
     Args:
         visual_dim: Width of the visual tokens.
         text_dim: Width of the text tokens; `visual_dim` by default.
-        beta: Weight of the regulariser. The attribute of this name may be changed between steps.
+        beta: Weight of the regulariser.
+        visual_weight: A factor on `upper_v` in `loss`.
+        text_weight: A factor on `upper_l` in `loss`.
         upper: `"club"` or `"l1out"`.
         lower: `"nwj"`, `"infonce"`, `"mine"` or `"jsd"`.
         terms: `"full"`; `"compression"`, 1.5·(upper_v + upper_l); `"alignment"`, skl − lower_vl; or `"no_lower"`.
@@ -114,7 +93,7 @@ class CIBLoss(Estimator):
         >>> out.loss.backward()
     """
 
-    critic_embed = True  # for a module that was pickled without it
+    critic_embed, visual_weight, text_weight = True, 1.0, 1.0  # for a module that was pickled without them
 
     def __init__(
         self,
@@ -137,21 +116,25 @@ class CIBLoss(Estimator):
         text_input_dim: int | None = None,
         logvar_range: tuple[float, float] = (-4.0, 4.0),
         critic_embed: bool = True,
+        visual_weight: float = 1.0,
+        text_weight: float = 1.0,
     ) -> None:
         super().__init__()
-        self.visual_dim = dim_v = check_size("visual_dim", visual_dim)
-        self.text_dim = dim_l = check_size("text_dim", dim_v if text_dim is None else text_dim)
-        self.beta = check_number("beta", beta, allow_zero=True)
+        self.visual_dim = dim_v = _checks.size("visual_dim", visual_dim)
+        self.text_dim = dim_l = _checks.size("text_dim", dim_v if text_dim is None else text_dim)
+        self.beta = _checks.number("beta", beta, allow_zero=True)
         self.upper, self.lower, self.terms, self.scope = upper, lower, terms, scope
         self.pairing, self.density, self.normalize, self.gather = pairing, density, normalize, gather
         self.critic_embed = critic_embed
-        self.min_std = check_number("min_std", min_std)
-        self.visual_input_dim = check_size("visual_input_dim", dim_v if visual_input_dim is None else visual_input_dim)
-        self.text_input_dim = check_size("text_input_dim", dim_l if text_input_dim is None else text_input_dim)
-        hidden_dim = check_size("hidden_dim", hidden_dim)
-        score_cap = None if score_cap is None else check_number("score_cap", score_cap)
-        logvar_range = check_range("logvar_range", logvar_range)
-        self._check_options()
+        self.min_std = _checks.number("min_std", min_std)
+        self.visual_input_dim = _checks.size(
+            "visual_input_dim", dim_v if visual_input_dim is None else visual_input_dim
+        )
+        self.text_input_dim = _checks.size("text_input_dim", dim_l if text_input_dim is None else text_input_dim)
+        self.hidden_dim = hidden_dim = _checks.size("hidden_dim", hidden_dim)
+        self.logvar_range = logvar_range = _checks.interval("logvar_range", logvar_range)
+        self.score_cap, self.visual_weight, self.text_weight = score_cap, visual_weight, text_weight
+        check_together(vars(self))
 
         if density == "learned":
             self.density_v = Density(self.visual_input_dim, dim_v, hidden_dim, logvar_range)
@@ -160,34 +143,35 @@ class CIBLoss(Estimator):
             pooled = pairing == "pooled"
             widths = (dim_v, dim_l) if pooled else (dim_v // 2, dim_l // 2)
             embed = pooled and critic_embed
-            self.critic = Critic(*widths, hidden_dim, lower=lower, score_cap=score_cap, embed=embed, gather=gather)
+            self.critic = Critic(*widths, hidden_dim, lower=lower, score_cap=self.score_cap, embed=embed, gather=gather)
+        self._choose_path()
 
-        # Which of token_terms' results are the ones that these options ask for.
-        self._fused_upper = (upper, scope, density) == ("club", "sample", "unit")
-        self._fused_skl = (pairing, density) == ("pooled", "unit") and dim_v == dim_l
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("visual_weight", "text_weight"):
+            value = _checks.number(name, value, allow_zero=True)
+        elif name == "score_cap" and value is not None:
+            _checks.score_cap(value)
+            value = float(value)
+        if name not in (*DEFAULTS, *FIXED, "score_cap") or "_fused_upper" not in vars(self):
+            return super().__setattr__(name, value)
+        critic = _torch.children(self).get("critic")
+        if needs_other_weights(name, getattr(self, name), value, critic is not None):
+            raise AttributeError(f"{name}={value!r} needs other weights than this loss has: build a new CIBLoss")
+        check_together(DEFAULTS | vars(self) | {name: value})
+        super().__setattr__(name, value)
+        if critic is not None and name in ("lower", "gather", "score_cap"):
+            setattr(critic, name, value)
+        self._choose_path()
 
-    def _check_options(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {getattr(self, name)!r}")
-        for name in _IDLE.get(self.terms, ()):
-            if getattr(self, name) != _CHOICES[name][0]:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} has no effect: terms={self.terms!r} leaves out the term it sets"
-                )
-        if self.pairing == "matched":
-            if self.visual_dim != self.text_dim or self.visual_dim % 2:
-                raise ValueError(
-                    "pairing='matched' needs equal, even widths, "
-                    f"got visual_dim={self.visual_dim} and text_dim={self.text_dim}"
-                )
-            if self.density != "unit":
-                raise ValueError("pairing='matched' reads a density from each token, so it needs density='unit'")
-            if not self.critic_embed:
-                raise ValueError("critic_embed=False has no effect: under pairing='matched' there are no such layers")
+    def _choose_path(self) -> None:
+        """Which of token_terms' results are the ones that the options ask for."""
+        self._fused_upper = (self.upper, self.scope, self.density) == ("club", "sample", "unit")
+        self._fused_skl = (self.pairing, self.density) == ("pooled", "unit") and self.visual_dim == self.text_dim
 
     def extra_repr(self) -> str:
-        changed = [f"{name}={getattr(self, name)!r}" for name, c in _CHOICES.items() if getattr(self, name) != c[0]]
+        changed = [
+            f"{name}={getattr(self, name)!r}" for name, value in DEFAULTS.items() if getattr(self, name) != value
+        ]
         return ", ".join([f"visual_dim={self.visual_dim}, text_dim={self.text_dim}, beta={self.beta}", *changed])
 
     def forward(
@@ -216,8 +200,8 @@ class CIBLoss(Estimator):
             cu_seqlens: For packed rows, `[samples + 1]`, int32 or int64, starting at 0. With the rows laid end to end,
                 sample i has the positions from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, on both sides, so K = L.
         """
-        check_rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
-        check_rows("t_l", t_l, "BL", self.text_dim, "text_dim")
+        _checks.rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
+        _checks.rows("t_l", t_l, "BL", self.text_dim, "text_dim")
         if self.density == "unit" and (x_v is not None or x_l is not None):
             raise ValueError("x_v and x_l are only read under density='learned'")
         if not (self._fused_upper and (self._fused_skl or self.terms == "compression")):
@@ -232,7 +216,8 @@ class CIBLoss(Estimator):
         if self.terms == "full" and (parameters := self._fusable_parameters(t_v, t_l)):
             critic = _torch.children(self)["critic"]
             options = bool(self.normalize), critic.lower, critic.score_cap, float(self.beta)
-            return CIBOutput(*ops.default_loss(*tokens, *parameters, *masks, *options))
+            out = CIBOutput(*ops.default_loss(*tokens, *parameters, *masks, *options))
+            return out if self.visual_weight == self.text_weight == 1 else self._total(*out[1:])
 
         upper_v, upper_l, skl, mean_v, mean_l, paired = ops.token_terms(*tokens, *masks, bool(self.normalize))
         if self.terms == "compression":
@@ -266,7 +251,9 @@ class CIBLoss(Estimator):
         upper_v, upper_l, lower_vl, skl = (
             torch.zeros_like(like) if term is None else term for term in (upper_v, upper_l, lower_vl, skl)
         )
-        total = 1.5 * (upper_v + upper_l) if self.terms == "compression" else upper_v + upper_l - lower_vl + skl
+        visual = upper_v if self.visual_weight == 1 else self.visual_weight * upper_v
+        upper = visual.add(upper_l, alpha=self.text_weight)
+        total = 1.5 * upper if self.terms == "compression" else upper - lower_vl + skl
         return CIBOutput((total if fit is None else total + fit) * self.beta, upper_v, upper_l, lower_vl, skl)
 
     def _compose(
@@ -315,10 +302,10 @@ class CIBLoss(Estimator):
     def _check_inputs(self, t_v: Tensor, t_l: Tensor, x_v: Tensor | None, x_l: Tensor | None) -> None:
         if x_v is None or x_l is None:
             raise ValueError("density='learned' needs x_v= and x_l=, the input behind each token")
-        check_rows("x_v", x_v, "BK", self.visual_input_dim, "visual_input_dim")
-        check_rows("x_l", x_l, "BL", self.text_input_dim, "text_input_dim")
-        check_same_rows("x_v", x_v, "t_v", t_v)
-        check_same_rows("x_l", x_l, "t_l", t_l)
+        _checks.rows("x_v", x_v, "BK", self.visual_input_dim, "visual_input_dim")
+        _checks.rows("x_l", x_l, "BL", self.text_input_dim, "text_input_dim")
+        _checks.same_rows("x_v", x_v, "t_v", t_v)
+        _checks.same_rows("x_l", x_l, "t_l", t_l)
 
     def _upper_bound(self, side: _Side) -> Tensor:
         t, mask, mu, logvar = side

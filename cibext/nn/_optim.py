@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ._base import Estimator, check_number
+from .. import _checks
+from ._base import Estimator
 
 
 def estimator_settings(lr: float) -> dict[str, float]:
@@ -48,10 +49,10 @@ def param_groups(
     for module in modules:
         if not isinstance(module, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module or a list of them, got {type(module).__name__}")
-    lr = check_number("lr", lr, allow_zero=True)
+    lr = _checks.number("lr", lr, allow_zero=True)
     settings = estimator_settings(lr)
     if estimator_lr is not None:
-        settings["lr"] = check_number("estimator_lr", estimator_lr, allow_zero=True)
+        settings["lr"] = _checks.number("estimator_lr", estimator_lr, allow_zero=True)
 
     root = nn.ModuleList(modules)  # type: ignore[arg-type]
     estimators = estimator_parameters(root)

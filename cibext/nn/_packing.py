@@ -19,7 +19,7 @@ def end_to_end(*tensors: Tensor | None) -> tuple[Any, ...]:
 
 
 def unpack(cu_seqlens: Tensor, tokens: Sequence[Any], masks: Sequence[Tensor | None]) -> tuple[list[Any], list[Tensor]]:
-    """[B, S, d] tokens and [B, S] boolean masks, with one padded row for each sample instead.
+    """[B, S, d] tokens and [B, S] boolean masks, with one padded row for each sample that is not empty.
 
     The longest sample sets the shapes, so this waits for the device.
     """
@@ -30,8 +30,9 @@ def unpack(cu_seqlens: Tensor, tokens: Sequence[Any], masks: Sequence[Tensor | N
         raise ValueError(
             f"cu_seqlens must start at 0, never fall, and end within the {positions} positions of the tokens"
         )
-    index = cu_seqlens[:-1, None] + torch.arange(max(lengths), device=cu_seqlens.device)
-    own = index < cu_seqlens[1:, None]
+    kept = [sample for sample, length in enumerate(lengths) if length] or [0]
+    index = cu_seqlens[kept, None] + torch.arange(max(lengths), device=cu_seqlens.device)
+    own = index < cu_seqlens[1:][kept, None]
     index = index * own
     return (
         [None if x is None else F.embedding(index, x.flatten(0, 1)) for x in tokens],

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._layers import NormedLinear, check_sizes
+from ... import _checks
+from ..._layers import NormedLinear
 
 
 class UpDnOutput(NamedTuple):
@@ -76,7 +77,7 @@ class UpDn(nn.Module):
         dropout_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        check_sizes(
+        _checks.sizes(
             vocab_size=vocab_size,
             num_answers=num_answers,
             visual_dim=visual_dim,
