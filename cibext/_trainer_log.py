@@ -1,6 +1,5 @@
 """Loss terms in the logs of transformers' Trainer. Imported on demand, as transformers is slow to load."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,19 +18,22 @@ class MeanLog(TrainerCallback):
     def __init__(self, prefix: str = "", reduce: Callable[[Tensor], Tensor] | None = None) -> None:
         self._prefix, self._reduce = prefix, reduce
         self._sums: dict[str, Tensor] = {}
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, Any] = {}
 
-    def add(self, terms: Mapping[str, Tensor]) -> None:
+    def add(self, terms: Mapping[str, Tensor], count: Tensor | int = 1) -> None:
         for name, term in terms.items():
             self._sums[name] = self._sums.get(name, 0) + term.detach().float()
-        self._counts.update(terms.keys())
+            self._counts[name] = self._counts.get(name, 0) + count
+
+    def add_unless_nan(self, name: str, term: Tensor) -> None:
+        self.add({name: term.where(~term.isnan(), 0)}, ~term.isnan())
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if "loss" in logs and self._sums:
-            means = torch.stack([total / self._counts[name] for name, total in self._sums.items()])
-            values = (means if self._reduce is None else self._reduce(means)).tolist()
-            named = {self._prefix + name: value for name, value in zip(self._sums, values, strict=True)}
+            means = {name: total / self._counts[name] for name, total in self._sums.items() if self._counts[name]}
+            values = torch.stack([mean.to(args.device) for mean in means.values()])
+            values = values if self._reduce is None else self._reduce(values)
+            named = {self._prefix + name: value for name, value in zip(means, values.tolist(), strict=True)}
             logs.update(named)
             state.log_history[-1].update(named)  # the Trainer stored its copy before calling back
-            self._sums.clear()
-            self._counts.clear()
+            self._sums, self._counts = {}, {}

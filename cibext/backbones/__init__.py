@@ -1,7 +1,8 @@
 """`attach` and the adapters that tell it where each model family keeps its tokens."""
 
 from ._adapter import Adapter, Features, ModuleAdapter, Tokens
-from ._attach import Handle, attach, find_handle, paused
+from ._attach import attach, find_handle, paused
+from ._handle import Handle
 from ._probes import Site
 from ._trainer import prepare_trainer
 from .families import DecoderAdapter, adapter_for, register_adapter

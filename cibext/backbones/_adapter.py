@@ -12,6 +12,8 @@ from ._probes import Site, watching
 Batch = Mapping[str, Any]
 Seen = Mapping[str, Tensor]
 
+IGNORED = -100  # the label of a position that is not supervised
+
 
 class Tokens(NamedTuple):
     """Both sides of a tap: `[B, K, d_v]`, `[B, L, d_l]` and their masks (nonzero = real; None = all real)."""
@@ -52,6 +54,7 @@ class Adapter:
     text_dim: int
     visual_mask_key: str | None = None
     text_mask_key: str | None = None
+    word_embeddings: str | None = None  # where one sequence holds both sides: the module that its words come from
 
     head: Mapping[str, Site] = {}  # "joint" and "scores"
     joint_dim: int = 0
@@ -70,6 +73,13 @@ class Adapter:
         mask_v = batch.get(self.visual_mask_key) if self.visual_mask_key else None
         mask_l = batch.get(self.text_mask_key) if self.text_mask_key else None
         return Tokens(seen["visual"], seen["text"], mask_v, mask_l)
+
+    def sample_boundaries(self, batch: Batch) -> Tensor | None:
+        """For packed rows, `CIBLoss`'s `cu_seqlens`. None if each row is one sample."""
+        return None
+
+    def use_processor(self, processor: Any) -> None:
+        """Learn what is needed from the model's processor or tokenizer, which may be None."""
 
     def run(self, model: nn.Module, batch: Batch) -> Features:
         """Call `model(**batch)` once and return its `Features`, with gradients, whether or not CIB is attached.
@@ -110,9 +120,11 @@ class Adapter:
         return self.taps.get("unimodal") or self.taps["embedding"]
 
     def separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        """As `tokens`, for `separate_sites`."""
         return self.tokens(seen, batch)
 
     def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
+        """`[B, joint_dim]`, from the tensor at the head's site `"joint"`."""
         return seen["joint"].flatten(1)
 
     def answer_labels(self, batch: Batch) -> Tensor:
@@ -120,6 +132,7 @@ class Adapter:
         return batch["labels"]
 
     def has_image(self, batch: Batch) -> bool:
+        """False for a batch of text alone, which says nothing of what the tap can train."""
         return True
 
     def loss_share(self, batch: Batch) -> Tensor | None:

@@ -1,154 +1,20 @@
 """`attach`: run `CIBLoss` inside a model's own forward pass."""
 
-import inspect
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _torch
 from .._torch import unwrap
 from ..nn import CIBLoss
-from . import _checks, _outputs, _state
-from ._adapter import Adapter, Batch, Seen, Tokens
-from ._probes import Probes, Site
+from . import _state
+from ._adapter import Adapter
+from ._handle import INPUT, Handle
+from ._noise import noise_by_site
 from .families import adapter_for
-
-_INPUT = "input:"  # marks the embedding tap's sites when they feed a learned density
-
-
-class Handle:
-    """An attached regulariser, as `attach` returns it.
-
-    Attributes:
-        output: the `CIBLoss` terms of the last training forward pass; None before the first.
-        cib: the `CIBLoss`, which is also `model.cib`.
-        adapter: the model's `Adapter`.
-    """
-
-    def __init__(
-        self, model: nn.Module, adapter: Adapter, cib: CIBLoss, tap: str, sites: dict[str, Site], add_to_loss: bool
-    ) -> None:
-        self.output: Any = None
-        self.cib = cib
-        self.adapter = adapter
-        self._model: nn.Module | None = model
-        self._tap = tap
-        self._sites = sites
-        self._add_to_loss = add_to_loss
-        self._paused = False
-        self._checked = False
-        self._batch: dict[str, Any] | None = None  # set only during a training forward pass
-        self._positional, self._defaults = _signature(model)
-
-        backbone = unwrap(model)
-        self._probes = Probes(backbone, sites)
-        model.add_module(_state.CHILD, cib)
-        vars(model)["_cib_handle"] = self
-        self._hooks = [
-            model.register_forward_pre_hook(self._before, with_kwargs=True),
-            model.register_forward_hook(self._after),
-        ]
-        # Trainer takes **kwargs in forward to mean that the model scales its loss for accumulation. Most do not.
-        self._loss_kwargs = vars(backbone).get("accepts_loss_kwargs")
-        if not adapter.counts_tokens:
-            vars(backbone)["accepts_loss_kwargs"] = False
-        _forget_compiled_code()
-
-    def remove(self) -> None:
-        """Restore the model to what it was before `attach`. Calling it again does nothing."""
-        model, self._model = self._model, None
-        if model is None:
-            return
-        self._probes.remove()
-        for hook in self._hooks:
-            hook.remove()
-        delattr(model, _state.CHILD)
-        del vars(model)["_cib_handle"]
-        attributes = vars(unwrap(model))
-        if not self.adapter.counts_tokens:
-            attributes.pop("accepts_loss_kwargs", None)
-            if self._loss_kwargs is not None:
-                attributes["accepts_loss_kwargs"] = self._loss_kwargs
-        _forget_compiled_code()
-
-    def save_state(self, folder: str | os.PathLike) -> None:
-        """Write the loss's own weights to `cib.safetensors` in `folder`, for example beside a LoRA adapter."""
-        _state.save(self.cib, folder)
-
-    def load_state(self, folder: str | os.PathLike) -> None:
-        """Load the loss's own weights from a folder written by `save_state`, or by `save_pretrained` while attached.
-
-        Example: `cibext.attach(Model.from_pretrained(folder)).load_state(folder)`.
-        """
-        _state.load(self.cib, folder)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "output": None, "_batch": None}  # tensors inside a graph cannot be copied
-
-    def _before(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        # `generate` runs without gradients, whichever mode the model was left in.
-        if model.training and torch.is_grad_enabled() and not self._paused:
-            if _torch.is_replica(model):
-                raise RuntimeError("nn.DataParallel's threads would share CIB's hooks. Use DDP (torchrun) instead.")
-            self._batch = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
-            self._probes.start()
-        elif self._batch is not None:  # the last training pass ended in an exception
-            self._batch = None
-            self._probes.stop()
-        return args, {key: value for key, value in kwargs.items() if key not in self.adapter.extra_keys}
-
-    def _after(self, model: nn.Module, args: tuple, output: Any) -> Any:
-        batch, self._batch = self._batch, None
-        first = not torch.compiler.is_compiling() and not self._checked
-        if batch is None:
-            if first and not model.training and (loss := _outputs.find_loss(output)[1]) is not None:
-                _checks.warn_if_trained_in_eval(loss)
-            return output
-        try:
-            seen = self._probes.read(need_grad=True)
-        finally:
-            self._probes.stop()
-
-        tokens = self._tokens(seen, batch)
-        telling = self.adapter.has_image(batch)  # a text-only batch says nothing of what the tap can reach
-        first = first and telling
-        if first:
-            for name, site in self._sites.items():
-                if not site.input and name != "mask" and not name.startswith(_INPUT):
-                    _checks.check_attached(seen[name], unwrap(model).get_submodule(site.module), site.module)
-        if first or (telling and torch.compiler.is_compiling()):
-            _checks.check_trainable(tokens, self._tap, self.cib)
-        inputs = {name.removeprefix(_INPUT): value for name, value in seen.items() if name.startswith(_INPUT)}
-        if inputs:
-            x_v, x_l, _, _ = self._tokens(inputs, batch)
-            self.output = self.cib(*tokens, x_v=x_v, x_l=x_l)
-        else:
-            self.output = self.cib(*tokens)
-        if first:
-            self._checked = True
-            if self._add_to_loss:
-                _checks.warn_if_left_out(self.output.loss, seen.values())
-        return self._deliver(output, self.output.loss, batch)
-
-    def _tokens(self, seen: Seen, batch: Batch) -> Tokens:
-        t_v, t_l, *masks = self.adapter.tokens(seen, batch)
-        # A model spread over devices leaves its taps on any of them. Models also accept float masks; the ops do not.
-        device = next(self.cib.parameters(), t_l).device
-        mask_v, mask_l = (None if m is None else (m != 0 if m.is_floating_point() else m).to(device) for m in masks)
-        visual = t_v.to(device)  # a sequence that holds both sides must stay one tensor
-        return Tokens(visual, visual if t_l is t_v else t_l.to(device), mask_v, mask_l)
-
-    def _deliver(self, output: Any, loss: Tensor, batch: Batch) -> Any:
-        if self._add_to_loss and _outputs.find_loss(output)[1] is not None:
-            share = self.adapter.loss_share(batch)
-            return _outputs.add_loss(output, loss if share is None else loss * share.to(loss.device))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return _outputs.link(output, loss)
-        return output
 
 
 def attach(
@@ -158,6 +24,8 @@ def attach(
     tap: str = "embedding",
     adapter: Adapter | None = None,
     add_to_loss: bool = True,
+    noise_std: float | tuple[float, float] = 0.0,
+    processor: Any = None,
     **options: Any,
 ) -> Handle:
     """Add the CIB regulariser to every training forward pass of `model`.
@@ -172,6 +40,10 @@ def attach(
         tap: `"embedding"`, `"unimodal"` (after each side's own layers) or `"final"` (after the last layer).
         adapter: where the taps and masks are; by default `adapter_for(model)`.
         add_to_loss: if False, or if the model returns no loss, add `handle.output.loss` to your own.
+        noise_std: in training, the model goes on with the tapped tokens plus Gaussian noise of this standard
+            deviation, or of one for each side, `(visual, text)`. The regulariser reads them without it.
+        processor: its chat template finds the question where the labels cover the prompt. `prepare_trainer` passes
+            the Trainer's.
         **options: passed to `CIBLoss`. With `density="learned"`, the embedding tap is the density's input.
 
     Example:
@@ -190,6 +62,8 @@ def attach(
         reason = " Its two sides have no separate encoders." if tap == "unimodal" else ""
         raise ValueError(f"{type(unwrap(model)).__name__} has no tap {tap!r}.{reason} Choose from {has}.")
     sites = dict(adapter.taps[tap])
+    noise = noise_by_site(noise_std, sites)
+    adapter.use_processor(processor)
     if options.get("density") == "learned":
         inputs = adapter.taps.get("embedding", sites)
         if any(site in sites.values() for name, site in inputs.items() if name != "mask"):
@@ -197,7 +71,7 @@ def attach(
                 f'density="learned" predicts the tap from the embeddings, so both sides of the tap must come after '
                 f'them; those of {tap!r} do not. Use a later tap such as tap="final".'
             )
-        sites.update({_INPUT + name: site for name, site in inputs.items()})
+        sites.update({INPUT + name: site for name, site in inputs.items()})
 
     # Runs with and without CIB then see the same shuffling and dropout under one seed.
     with torch.random.fork_rng(devices=[]):
@@ -205,7 +79,7 @@ def attach(
     weight = next((p for p in model.parameters() if p.is_floating_point()), None)
     if weight is not None:  # never half precision: the critic's small updates would round away
         cib.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
-    return Handle(model, adapter, cib.train(model.training), tap, sites, add_to_loss)
+    return Handle(model, adapter, cib.train(model.training), tap, sites, add_to_loss, noise)
 
 
 def find_handle(model: nn.Module) -> Handle | None:
@@ -217,21 +91,23 @@ def find_handle(model: nn.Module) -> Handle | None:
 
 
 @contextmanager
-def paused(model: nn.Module) -> Iterator[None]:
+def paused(model: nn.Module, *, keep_noise: bool = False) -> Iterator[None]:
     """Forward passes in this context add no regulariser and leave `handle.output` alone. Nothing need be attached.
+
+    They get the noise of `noise_std` only with `keep_noise`.
 
     Example:
         with paused(model):
             negative = model(**mismatched_batch)
     """
-    before = [(handle, handle._paused) for handle in _handles(model)]
-    for handle, _ in before:
-        handle._paused = True
+    before = [(handle, handle._paused, handle._noise_paused) for handle in _handles(model)]
+    for handle, _, quiet in before:
+        handle._paused, handle._noise_paused = True, quiet or not keep_noise
     try:
         yield
     finally:
-        for handle, was_paused in before:
-            handle._paused = was_paused
+        for handle, was_paused, quiet in before:
+            handle._paused, handle._noise_paused = was_paused, quiet
 
 
 def _handles(model: nn.Module) -> Iterator[Handle]:
@@ -253,18 +129,3 @@ def _root(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.Sequential):
         raise TypeError("nn.Sequential would run the loss as its last layer. Put it inside a module of your own.")
     return model
-
-
-def _signature(model: nn.Module) -> tuple[list[str], dict[str, Any]]:
-    """The names of forward's positional parameters, and the defaults of all."""
-    parameters = list(inspect.signature(model.forward).parameters.values())
-    if parameters and parameters[0].kind == inspect.Parameter.VAR_POSITIONAL:  # a wrapper that passes everything on
-        parameters = list(inspect.signature(unwrap(model).forward).parameters.values())
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return positional, {p.name: p.default for p in parameters if p.default is not p.empty}
-
-
-def _forget_compiled_code() -> None:
-    # Compiled code does not notice that hooks were added or removed.
-    if _torch.compiler_is_loaded():
-        torch.compiler.reset()

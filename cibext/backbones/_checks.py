@@ -1,11 +1,12 @@
 """First-step checks for set-ups in which the regulariser would silently do nothing."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor, nn
 
+from .. import _later
 from ._adapter import Tokens
 
 _REMEDY = (
@@ -14,7 +15,7 @@ _REMEDY = (
 )
 
 
-def _trains_something(tensor: Tensor) -> bool:
+def _trains_something(tensor: Tensor, but: Container[Tensor] = frozenset()) -> bool:
     """Whether a gradient on `tensor` reaches a parameter.
 
     `requires_grad` does not tell: transformers sets it on the output of frozen embeddings for checkpointing.
@@ -28,13 +29,20 @@ def _trains_something(tensor: Tensor) -> bool:
             continue
         visited.add(node)
         # A re-entrant checkpoint hides its parameters until backward, so it gets the benefit of the doubt.
-        if isinstance(getattr(node, "variable", None), nn.Parameter) or node.name() == "CheckpointFunctionBackward":
+        leaf = getattr(node, "variable", None)
+        if (isinstance(leaf, nn.Parameter) and leaf not in but) or node.name() == "CheckpointFunctionBackward":
             return True
         stack.extend(parent for parent, _ in node.next_functions)
     return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
 
-def check_trainable(tokens: Tokens, tap: str, cib: nn.Module) -> None:
+def trained_sides(sequence: Tensor, words: nn.Module) -> tuple[bool, bool]:
+    """Whether the image rows and the word rows of a decoder's input reach a parameter."""
+    table = set(words.parameters())
+    return _trains_something(sequence, but=table), any(p.requires_grad for p in table)
+
+
+def check_trainable(tokens: Tokens, tap: str, cib: nn.Module) -> tuple[bool, bool]:
     trainable = [p.requires_grad for name, p in cib.named_parameters() if "lora_" not in name]
     if trainable and not any(trainable):
         raise RuntimeError(
@@ -53,6 +61,25 @@ def check_trainable(tokens: Tokens, tap: str, cib: nn.Module) -> None:
             f"so CIB changes only the other side. {_REMEDY}",
             stacklevel=2,
         )
+    return visual, text
+
+
+@torch.no_grad()
+def warn_of_unequal_scales(tokens: Tokens) -> None:
+    def rms(t: Tensor, mask: Tensor | None) -> Tensor:
+        squares = t.float().square().mean(-1)
+        return (squares.mean() if mask is None else squares.where(mask != 0, 0).sum() / (mask != 0).sum()).sqrt()
+
+    def warn() -> None:
+        warnings.warn(
+            f"The visual tokens have scale {float(visual):.3g} and the text tokens {float(text):.3g}, so the larger "
+            "side decides every term of CIB. Attach with normalize=True.",
+            stacklevel=2,
+        )
+
+    visual, text = rms(tokens.t_v, tokens.mask_v), rms(tokens.t_l, tokens.mask_l)
+    _later.unless(~((visual > 10 * text) | (text > 10 * visual)), warn)  # an empty side is NaN, and passes
+    _later.settle(wait=True)
 
 
 def check_attached(tensor: Tensor, module: nn.Module, name: str) -> None:
@@ -71,8 +98,9 @@ def warn_if_left_out(loss: Tensor, tapped: Iterable[Tensor]) -> None:
         if not state["settled"]:
             state["settled"] = True
             warnings.warn(
-                "backward() ran on a loss without CIB's regulariser. Where the task loss is computed outside the "
-                "model, add handle.output.loss to it.",
+                "backward() ran on a loss without CIB's regulariser. Under a Trainer, call "
+                "cibext.backbones.prepare_trainer(trainer). Where your own code computes the task loss, add "
+                "handle.output.loss to it.",
                 stacklevel=2,
             )
 

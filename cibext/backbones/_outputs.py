@@ -1,4 +1,4 @@
-"""Finding and changing the loss in whatever a model returns: a tensor, a mapping, a tuple or a dataclass."""
+"""Finding and changing a field of whatever a module returns: a tensor, a mapping, a tuple or a dataclass."""
 
 import copy
 from collections.abc import Mapping
@@ -33,6 +33,11 @@ def _replace(output: Any, key: Any, value: Tensor) -> Any:
     output = copy.copy(output)
     object.__setattr__(output, key, value)  # a dataclass may be frozen
     return output
+
+
+def swap(output: Any, old: Tensor, new: Tensor) -> Any:
+    """`output` with `new` in place of its field `old`."""
+    return _replace(output, next(key for key, value in _fields(output).items() if value is old), new)
 
 
 def find_loss(output: Any) -> tuple[Any, Tensor | None]:

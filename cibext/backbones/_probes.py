@@ -1,6 +1,6 @@
 """Reading tensors out of a forward pass with module hooks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from . import _outputs
 
 
 class Site(NamedTuple):
@@ -27,12 +28,13 @@ class Site(NamedTuple):
 class _Probe:
     """The hook at one site.
 
-    It is an object rather than a closure, so that a deep copy or a pickle of the model gets its own. It runs no tensor
-    operation and never raises, because checkpointing replays it and `generate` may reach it without the root's hooks.
+    It is an object rather than a closure, so that a deep copy or a pickle of the model gets its own. Checkpointing
+    replays it and `generate` may reach it without the root's hooks, so it does nothing unless it is active.
     """
 
     def __init__(self, site: Site) -> None:
         self.site = site
+        self.change: Callable[[], Tensor] | None = None  # makes the tensor that the model goes on with
         self.reset(active=False)
 
     def reset(self, active: bool) -> None:
@@ -42,13 +44,23 @@ class _Probe:
         self.version: int | None = None
         self.grad_enabled = True
 
-    def on_input(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.active:
-            self._keep(kwargs if isinstance(self.site.item, str) else args)
+    def on_input(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        return (args, self._pass(kwargs)) if isinstance(self.site.item, str) else (self._pass(args), kwargs)
 
-    def on_output(self, module: nn.Module, args: tuple, output: Any) -> None:
+    def on_output(self, module: nn.Module, args: tuple, output: Any) -> Any:
+        return self._pass(output)
+
+    def _pass(self, value: Any) -> Any:
         if self.active:
-            self._keep(output)
+            self._keep(value)
+            if self.change is not None and isinstance(self.value, Tensor):
+                return _outputs.swap(value, self.value, self.change())
+        elif self.change is not None and not torch.compiler.is_compiling() and _torch.in_backward():
+            raise RuntimeError(
+                f"The tap at '{self.site.module}' lies inside a checkpointed layer, which backward would run again "
+                "without its noise. With noise_std, tap a module outside that layer."
+            )
+        return value
 
     def _keep(self, value: Any) -> None:
         item = self.site.item
@@ -89,8 +101,14 @@ class _Probe:
 class Probes:
     """Hooks on named sites, which record only between `start` and `stop`."""
 
-    def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
-        probes = {site: _Probe(site) for site in sites.values()}
+    def __init__(
+        self, model: nn.Module, sites: Mapping[str, Site], changes: Mapping[str, Callable[[], Tensor]] | None = None
+    ) -> None:
+        changes = changes or {}
+        # A site that changes its tensor goes last, so that it can read the others on its module.
+        probes = {sites[name]: _Probe(sites[name]) for name in sorted(sites, key=changes.__contains__)}
+        for name, change in changes.items():
+            probes[sites[name]].change = change
         modules = {site: _submodule(model, site.module) for site in probes}  # fail before any hook is placed
         self._probes = {name: probes[site] for name, site in sites.items()}
         self._hooks = [
@@ -106,6 +124,9 @@ class Probes:
 
     def read(self, need_grad: bool) -> dict[str, Tensor]:
         return {name: probe.read(need_grad) for name, probe in self._probes.items()}
+
+    def so_far(self) -> dict[str, Tensor]:
+        return {name: probe.value for name, probe in self._probes.items() if probe.calls}
 
     def stop(self) -> None:
         for probe in self._probes.values():

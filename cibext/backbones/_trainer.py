@@ -1,71 +1,160 @@
-"""Fitting an attached regulariser into transformers' `Trainer`."""
+"""Fitting an attached regulariser into transformers' `Trainer` and its subclasses."""
 
+import warnings
 from typing import Any
 
-from ..nn._optim import estimator_parameters, estimator_settings
-from ._attach import Handle, find_handle
+import torch
+from torch import Tensor
 
-_STATE_KEY = "cibext.cib"  # in the optimiser's state dict
+from .. import _torch
+from ._attach import find_handle
+from ._handle import Handle
+from ._optimizer import CreateOptimizer
+from ._step import Step
 
 
 def prepare_trainer(trainer: Any) -> None:
-    """Make a `transformers.Trainer` fit the critic properly, log the terms, and resume them under PEFT.
+    """Make a `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`, train with the attached regulariser.
 
-    The Trainer builds its usual optimiser, and the estimators move to a group with the settings of
-    `cibext.param_groups`. An optimiser that was passed to the Trainer is left as it is. Each training log gains
-    `cib/loss`, `cib/upper_v`, `cib/upper_l`, `cib/lower_vl` and `cib/skl`, averaged over this process's batches
-    since the last log.
+    However the Trainer computes its loss, each step gains the regulariser's mean over the step's batches. If that
+    fails, the first step raises. The estimators get the settings of `cibext.param_groups`, unless an optimiser was
+    passed to the Trainer. Each training log gains `cib/loss`, `cib/upper_v`, `cib/upper_l`, `cib/lower_vl` and
+    `cib/skl`, averaged over this process's batches since the last log, and `cib/gradient_ratio`.
 
     Example:
-        cibext.attach(model)
-        trainer = Trainer(model=model, args=args, train_dataset=data)
+        trainer = SFTTrainer(model, train_dataset=data, peft_config=lora)
+        cibext.attach(trainer.model, normalize=True)
         cibext.backbones.prepare_trainer(trainer)
         trainer.train()
     """
-    from ._callback import TermsCallback  # imports transformers
-
     handle = find_handle(trainer.model)
     if handle is None:
-        raise ValueError("The Trainer's model has no CIB attached. Call cibext.attach(model) first.")
+        raise ValueError("The Trainer's model has no CIB attached. Call cibext.attach(trainer.model) first.")
     if trainer.model_init is not None:
         raise ValueError("With model_init, train() replaces the model and its optimiser. Pass model= instead.")
-    if handle._add_to_loss and (trainer.label_smoother is not None or trainer.compute_loss_func is not None):
-        raise ValueError(
-            "With label smoothing or compute_loss_func, the Trainer computes the loss outside the model and would "
-            "leave CIB out. Attach with add_to_loss=False and add handle.output.loss in compute_loss."
-        )
-    callbacks = trainer.callback_handler.callbacks
-    if any(isinstance(callback, TermsCallback) for callback in callbacks):
+    if any(link.handle is handle for link in vars(trainer).setdefault("_cib_links", [])):
         return
-    if trainer.optimizer is None:
-        _separate_estimators(trainer.create_optimizer(), trainer.model)
-    if hasattr(trainer.model, "peft_config"):
-        _save_with_optimizer(trainer.optimizer, handle)
-    callbacks.insert(0, TermsCallback(handle))  # ahead of those that print or report the logs
+    root = _torch.uncompiled(trainer.model)
+    if handle._model is not root and _torch.unwrap(root) is handle._model:
+        _move_to_peft_wrapper(handle, root)
+    handle.adapter.use_processor(trainer.processing_class)
+    if handle._model is root and not handle.adapter.counts_tokens:
+        trainer.model_accepts_loss_kwargs = False  # as the Trainer would have found, had `attach` come first
+    if trainer.args.remove_unused_columns and handle.adapter.extra_keys:
+        trainer._set_signature_columns_if_needed()
+        trainer._signature_columns = [*trainer._signature_columns, *handle.adapter.extra_keys]
+    trainer.create_optimizer = CreateOptimizer(trainer, handle)
+    trainer._cib_links.append(_Link(trainer, handle, handle._model is root))
 
 
-def _separate_estimators(optimizer: Any, model: Any) -> None:
-    estimators = estimator_parameters(model)
-    if not estimators:
-        return
-    moved = set(estimators)
-    for group in optimizer.param_groups:
-        group["params"] = [parameter for parameter in group["params"] if parameter not in moved]
-    settings = estimator_settings(optimizer.param_groups[0]["lr"])
-    if not isinstance(optimizer.param_groups[0].get("eps"), float):  # SGD has none, and Adafactor's is a pair
-        del settings["eps"]
-    optimizer.add_param_group({"params": estimators, **settings})
+def _move_to_peft_wrapper(handle: Handle, wrapper: Any) -> None:
+    """`peft_config=` wrapped the model after `attach`: it froze the critic, may have adapted it, and bypasses hooks."""
+    parents: list[Any] = list(handle.cib.modules())
+    for parent in parents:
+        for name, child in list(parent.named_children()):
+            if hasattr(child, "get_base_layer"):
+                setattr(parent, name, child.get_base_layer())
+    for config in wrapper.peft_config.values():
+        if isinstance(getattr(config, "target_modules", None), set):
+            config.target_modules = {name for name in config.target_modules if not name.startswith("cib.")}
+    handle.cib.requires_grad_()
+    handle.remove()
+    handle._place(wrapper)
 
 
-def _save_with_optimizer(optimizer: Any, handle: Handle) -> None:
-    """A PEFT checkpoint holds adapters only, and no callback is told which checkpoint a run resumes from."""
+class _Link:
+    """Stands in for one Trainer's `training_step` and `compute_loss`, around whatever its class does there."""
 
-    def save(_: Any, state: dict[str, Any]) -> None:
-        state[_STATE_KEY] = handle.cib.state_dict()
+    def __init__(self, trainer: Any, handle: Handle, is_root: bool) -> None:
+        from .._trainer_log import MeanLog  # imports transformers
 
-    def load(_: Any, state: dict[str, Any]) -> None:
-        if _STATE_KEY in state:
-            handle.cib.load_state_dict(state.pop(_STATE_KEY))
+        self.handle, self._trainer = handle, trainer
+        self._is_root = is_root  # if not, a module around the backbone makes the loss, and has to add the regulariser
+        self._first = True
+        self._log = MeanLog("cib/")
+        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._training_step, self._compute_loss = trainer.training_step, trainer.compute_loss
+        trainer.training_step, trainer.compute_loss = self.training_step, self.compute_loss
 
-    optimizer.register_state_dict_post_hook(save)
-    optimizer.register_load_state_dict_pre_hook(load)
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        handle, state = self.handle, self._trainer.state
+        if handle._model is None:
+            return self._training_step(model, inputs, *args, **kwargs)
+        named = inputs if hasattr(inputs, "get") else {}
+        if self._first:
+            self._check_columns(named)
+        logged = state.logging_steps and (state.global_step + 1) % state.logging_steps == 0
+        handle._ratio.wanted |= bool(logged and self._trainer.accelerator.sync_gradients)
+        measured = handle._ratio.value
+        handle._step = step = Step(named, (*handle.adapter.label_keys, *handle.adapter.extra_keys))
+        try:
+            loss = self._training_step(model, inputs, *args, **kwargs)
+        finally:
+            handle._step = None
+
+        applied = [each.terms for each in step.passes if each.applied or each.flag]
+        if self._first and not applied and not step.paused:
+            raise RuntimeError(_NOT_ADDED if step.passes else _NOT_RUN)
+        self._first = False
+        for terms in applied:
+            self._log.add(terms._asdict())
+        if applied and (ratio := handle._ratio.value) is not None and ratio is not measured:
+            self._log.add_unless_nan("gradient_ratio", ratio)
+        return loss
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        step = self.handle._step
+        if step is None or step.weight is not None:
+            return self._compute_loss(*args, **kwargs)
+        earlier = len(step.passes)
+        step.weight = weight = self._weight(kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None))
+        step.withhold = self._is_root
+        try:
+            result = self._compute_loss(*args, **kwargs)
+        finally:
+            step.weight, step.withhold = None, False
+        if not self._is_root:
+            return result
+
+        loss, passes = result if isinstance(result, Tensor) else result[0], step.passes[earlier:]
+        for each in passes:
+            each.applied = each.is_in(loss)
+        if any(each.applied for each in passes):  # the user's own compute_loss added it
+            if self._first and weight != 1 and not step.asked:
+                warnings.warn(
+                    f"compute_loss adds handle.output.loss to each of {round(1 / weight)} accumulated batches, and "
+                    "this Trainer does not divide their sum. Add handle.scaled_loss() instead.",
+                    stacklevel=2,
+                )
+        elif passes and self.handle._add_to_loss:
+            loss = loss + torch.stack([each.terms.loss for each in passes]).mean().to(loss.device) * weight
+            for each in passes:
+                each.applied = True
+        return loss if isinstance(result, Tensor) else (loss, *result[1:])
+
+    def _weight(self, num_items_in_batch: Any) -> float:
+        """1 if the Trainer divides what `compute_loss` returns by the number of accumulated batches."""
+        trainer = self._trainer
+        scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if scaled is None:
+            counted = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
+            scaled = counted or trainer.compute_loss_func is not None
+        batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+        return 1 / batches if scaled else 1
+
+    def _check_columns(self, inputs: Any) -> None:
+        data = self._trainer.train_dataset
+        row = data[0] if isinstance(data, list) and isinstance(data[0], dict) else {}
+        for key in self.handle.adapter.extra_keys:
+            if key in (getattr(data, "column_names", None) or row) and key not in inputs:
+                raise ValueError(f"The data has a column '{key}', but the collator drops it. Pad it like input_ids.")
+
+
+_NOT_RUN = (
+    "CIB did not run in this training step: the model that it is attached to was not called in training mode. Call "
+    "model(...), not model.forward(...) or a module inside it."
+)
+_NOT_ADDED = (
+    "CIB ran in this training step, but did not reach the loss. With add_to_loss=False, or where a module around the "
+    "attached model makes the loss, add handle.scaled_loss() to that loss."
+)

@@ -234,7 +234,7 @@ class DVQA(nn.Module):
 
     def _negative_loss(self, negative: Negative, targets: Tensor) -> Tensor:
         # The pass runs even if no row is valid: asking would synchronise, and ranks must make the same calls.
-        with paused(self.model):
+        with paused(self.model, keep_noise=True):  # or the lack of noise would give a negative away
             scores = self._adapter.run(self.model, negative.batch).scores
         if not self._adapter.generative:
             return sample_loss(scores, targets, negative.valid)

@@ -139,15 +139,18 @@ def paligemma():
 
 
 def qwen(family="Qwen2_5_VL"):
-    vision = {"depth": 1, "num_heads": 2, "patch_size": 2, "hidden_size": WIDTH}
+    vision = {"depth": 1, "num_heads": 2, "patch_size": 2, "hidden_size": WIDTH, "initializer_range": 0.2}
     if family == "Qwen2VL":
         vision |= {"embed_dim": WIDTH}
+    elif family == "Qwen3VL":
+        vision |= {"intermediate_size": 24, "out_hidden_size": WIDTH, "deepstack_visual_indexes": [0]}
+        vision |= {"num_position_embeddings": 16, "initializer_range": 0.1}
     else:
         vision |= {"intermediate_size": 24, "out_hidden_size": WIDTH, "window_size": 4, "fullatt_block_indexes": [0]}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     config = getattr(hf, f"{family}Config")(
         vision_config=vision,
-        text_config={**LANGUAGE, "rope_parameters": rope},
+        text_config={**LANGUAGE, "rope_parameters": rope} | ({"head_dim": 8} if family == "Qwen3VL" else {}),
         image_token_id=IMAGE_TOKEN,
         video_token_id=38,
         vision_start_token_id=1,
@@ -161,8 +164,65 @@ def qwen2():
     return qwen("Qwen2VL")
 
 
+def qwen3():
+    return qwen("Qwen3VL")
+
+
+def decoder(family, image=None, image_tokens=4, **config):
+    """Any other decoder VLM, from what its config needs beside the placeholder's id."""
+    config = getattr(hf, f"{family}Config")(**config)
+    config.image_token_id = IMAGE_TOKEN
+    batch = conversation([image_tokens] * 4) | (image or {"pixel_values": torch.randn(4, 3, 8, 8)})
+    return getattr(hf, f"{family}ForConditionalGeneration")(config), batch
+
+
+def gemma3():
+    text_config = LANGUAGE | {"head_dim": 8}
+    model, batch = decoder("Gemma3", text_config=text_config, vision_config=VISION, mm_tokens_per_image=4)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)  # it starts at 0
+    return model, batch | {"token_type_ids": (batch["input_ids"] == IMAGE_TOKEN).long()}
+
+
+def gemma4():
+    text_config = LANGUAGE | {"head_dim": 8, "global_head_dim": 8, "vocab_size_per_layer_input": VOCAB}
+    vision = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2}
+    vision |= {"pooling_kernel_size": 2, "position_embedding_size": 4}
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).repeat(4, 1, 1)
+    image = {"pixel_values": torch.rand(4, 16, 12), "image_position_ids": places}
+    model, batch = decoder("Gemma4", image, text_config=text_config, vision_config=vision)
+    return model, batch | {"mm_token_type_ids": (batch["input_ids"] == IMAGE_TOKEN).int()}
+
+
+def internvl():
+    vision = VISION | {"image_size": [16, 16], "patch_size": [4, 4]}
+    image = {"pixel_values": torch.randn(4, 3, 16, 16)}
+    return decoder("InternVL", image, text_config=hf.Qwen2Config(**LANGUAGE), vision_config=vision)
+
+
+def llava_next():
+    image = {"pixel_values": torch.randn(4, 2, 3, 8, 8), "image_sizes": torch.full((4, 2), 8)}
+    towers = {"text_config": hf.LlamaConfig(**LANGUAGE), "vision_config": hf.CLIPVisionConfig(**VISION)}
+    return decoder("LlavaNext", image, 10, **towers, image_grid_pinpoints=[[8, 8]], vision_feature_layer=-1)
+
+
+def blip2(language=None):
+    """Its `get_decoder()` is a whole causal LM."""
+    language = language or hf.OPTConfig(**LANGUAGE, ffn_dim=24, word_embed_proj_dim=WIDTH, dropout=0.0)
+    options = {"vision_config": VISION, "qformer_config": BERT | {"num_hidden_layers": 1}, "num_query_tokens": 4}
+    return decoder("Blip2", text_config=language.to_dict(), initializer_range=0.2, **options)
+
+
+def llama4():
+    text_config = LANGUAGE | {"head_dim": 8, "intermediate_size_mlp": 24, "num_local_experts": 2}
+    vision = VISION | {"image_size": 16, "intermediate_size": 4 * WIDTH, "vision_output_dim": WIDTH}
+    vision |= {"projector_input_dim": WIDTH, "projector_output_dim": WIDTH}
+    image = {"pixel_values": torch.randn(4, 3, 16, 16)}
+    return decoder("Llama4", image, text_config=text_config, vision_config=vision)
+
+
 CLASSIFIERS = ["lxmert", "visualbert", "vilt", "uniter", "vilbert", "vlbert"]
 DECODERS = ["llava", "idefics3", "smolvlm", "paligemma", "qwen", "qwen2"]
+MORE_DECODERS = ["qwen3", "gemma3", "gemma4", "internvl", "llava_next", "blip2", "llama4"]
 FAMILIES = [*CLASSIFIERS, "blip", *DECODERS]
 
 

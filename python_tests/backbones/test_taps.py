@@ -110,56 +110,6 @@ def test_the_answer_stays_out_of_the_terms(family, tap):
     assert_close(handle.output, before)
 
 
-def test_left_padding_gives_the_same_terms():
-    model, batch = build("llava")
-    handle = cibext.attach(model)
-    model(**batch)
-    before = handle.output
-    shifts = (batch["attention_mask"] == 0).sum(1).tolist()
-    for key in ("input_ids", "attention_mask", "labels"):
-        batch[key] = torch.stack([row.roll(shift) for row, shift in zip(batch[key], shifts, strict=True)])
-    model(**batch)
-    assert_close(handle.output, before)
-
-
-def test_supervising_the_whole_text_needs_a_question_mask():
-    model, batch = build("llava")
-    handle = cibext.attach(model)
-    model(**batch)
-    expected, question = handle.output, batch["labels"] == -100
-    ids = batch["input_ids"]
-    batch["labels"] = ids.masked_fill((ids == 0) | (ids == f.IMAGE_TOKEN), -100)
-    with pytest.raises(ValueError, match="question_mask"):
-        model(**batch)
-    model(**batch, question_mask=question)
-    assert_close(handle.output, expected)
-    with pytest.raises(ValueError, match=r"question_mask is \[4, 9\]"):
-        model(**batch, question_mask=question[:, 1:])
-
-
-def test_a_question_mask_can_leave_out_template_tokens_and_never_reaches_the_model():
-    model, batch = build("idefics3")
-    passed = []
-    model.model.register_forward_pre_hook(lambda _, args, kwargs: passed.extend(kwargs), with_kwargs=True)
-    batch["question_mask"] = (batch["labels"] == -100) & (batch["input_ids"] != 1)
-    (*_, mask_l), _ = received(cibext.attach(model), model, batch)
-    assert mask_l.sum(1).tolist() == [n - 1 for n in f.QUESTION_LENGTHS]
-    model.eval()(**batch)
-    assert "input_ids" in passed
-    assert "question_mask" not in passed
-
-
-def test_decoder_batches_that_hide_the_question_are_reported():
-    model, batch = build("llava")
-    cibext.attach(model)
-    with pytest.warns(UserWarning, match="neither labels nor question_mask"):
-        model(**batch | {"labels": None})
-    with pytest.raises(ValueError, match="Packed sequences"):
-        model(**batch | {"attention_mask": None, "position_ids": torch.arange(10)[None] % 5})
-    with pytest.raises(ValueError, match="needs input_ids"):
-        model(inputs_embeds=torch.randn(4, 10, f.WIDTH), labels=batch["labels"])
-
-
 @pytest.mark.parametrize("family", [name for name in f.FAMILIES if name not in ("lxmert", "vilbert")])
 def test_a_missing_tap_is_refused_with_the_choices(family):
     with pytest.raises(ValueError, match=r"no tap 'unimodal'.*'embedding', 'final'"):

@@ -92,6 +92,7 @@ class Family(NamedTuple):
     classes: tuple[str, ...]  # by name, so that importing cibext does not import transformers
     adapter: Callable[[Any], Adapter]
     classifier: Classifier | None = None
+    claims: Callable[[Any], bool] | None = None  # asked about a model whose class no family names
 
 
 def prefix(model: Any, name: str) -> str:

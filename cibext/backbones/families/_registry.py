@@ -38,6 +38,9 @@ def adapter_for(model: nn.Module) -> Adapter:
         factory = _ADAPTERS.get(cls) or _ADAPTERS.get(cls.__name__)
         if factory is not None:
             return factory(model)
+    for family in _FAMILIES:
+        if family.claims is not None and family.claims(model):
+            return family.adapter(model)
     known = ", ".join(key if isinstance(key, str) else key.__name__ for key in _ADAPTERS)
     children = ", ".join(name for name, _ in model.named_children())
     raise TypeError(
@@ -47,5 +50,5 @@ def adapter_for(model: nn.Module) -> Adapter:
         '        visual="image_encoder", text="text_encoder", visual_dim=768, text_dim=768,\n'
         '        visual_mask=None, text_mask="attention_mask")\n'
         "    cibext.attach(model, adapter=adapter)\n\n"
-        f"Its top-level modules are: {children}.\nAdapters exist for: {known}."
+        f"Its top-level modules are: {children}.\nAdapters exist for decoder VLMs, and for: {known}."
     )

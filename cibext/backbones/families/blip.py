@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._adapter import Adapter, Batch, Seen
+from .._adapter import IGNORED, Adapter, Batch, Seen
 from .._probes import Site
 from ._family import Family
 
@@ -30,7 +30,7 @@ class BlipAdapter(Adapter):
 
     def answer_labels(self, batch: Batch) -> Tensor:
         labels, mask = batch["labels"], batch.get("decoder_attention_mask")  # BLIP's labels keep their padding
-        return labels.masked_fill(labels == self._pad_token_id if mask is None else mask == 0, -100)
+        return labels.masked_fill(labels == self._pad_token_id if mask is None else mask == 0, IGNORED)
 
     def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
         return seen["joint"][:, 0]

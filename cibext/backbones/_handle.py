@@ -1,0 +1,259 @@
+"""The hooks that run an attached `CIBLoss` inside a model's forward pass."""
+
+import inspect
+import math
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _later, _torch
+from .._torch import unwrap
+from ..nn import CIBLoss, CIBOutput
+from . import _checks, _outputs, _state
+from ._adapter import Adapter, Batch, Seen, Tokens
+from ._noise import add_noise
+from ._probes import Probes, Site
+from ._ratio import GradientRatio, Groups
+from ._sides import SIDES, side_masks
+from ._step import Step
+
+INPUT = "input:"  # marks the embedding tap's sites when they feed a learned density
+
+
+class Handle:
+    """An attached regulariser, as `attach` returns it.
+
+    Attributes:
+        output: the `CIBLoss` terms of the last training forward pass; None before the first.
+        cib: the `CIBLoss`, which is also `model.cib`.
+        adapter: the model's `Adapter`.
+    """
+
+    _model: nn.Module | None
+    _hooks: list[Any]
+    _loss_kwargs: bool | None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        adapter: Adapter,
+        cib: CIBLoss,
+        tap: str,
+        sites: dict[str, Site],
+        add_to_loss: bool,
+        noise: dict[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self.output: Any = None
+        self.cib = cib
+        self.adapter = adapter
+        self._tap = tap
+        self._sites = sites
+        self._add_to_loss = add_to_loss
+        self._noise = noise or {}
+        self._paused = self._noise_paused = False
+        self._trains: tuple[bool, bool] | None = None  # whether each side reaches a weight; None until a pass has shown
+        self._ratio = GradientRatio()
+        self._step: Step | None = None  # set by a prepared Trainer
+        self._batch: dict[str, Any] | None = None  # set only during a training forward pass
+        self._place(model)
+
+    @property
+    def gradient_ratio(self) -> float | None:
+        """The norm of the regulariser's gradient at the tap over the task's, on the side where that is larger.
+
+        It is measured in every fifth backward pass, but not under `torch.compile`, and is None before the first.
+        Reading it waits for the device.
+        """
+        ratio = math.nan if self._ratio.value is None else float(self._ratio.value)
+        return None if math.isnan(ratio) else ratio
+
+    def scaled_loss(self) -> Tensor:
+        """The regulariser as your own `Trainer.compute_loss` should add it: `output.loss`, scaled for accumulation.
+
+        It needs `prepare_trainer`, and is 0 where the regulariser did not run, as in evaluation.
+
+        Example: `return my_loss(model(**inputs), labels) + handle.scaled_loss()`.
+        """
+        step = self._step
+        if step is not None and step.weight is not None and step.passes:
+            step.asked = True
+            return step.passes[-1].terms.loss * step.weight
+        if self.cib.training and torch.is_grad_enabled() and not (self._paused or (step and step.paused)):
+            raise RuntimeError(
+                "scaled_loss() belongs in the compute_loss of a Trainer that went through prepare_trainer, after the "
+                "forward pass. In a loop of your own, add handle.output.loss before you divide the loss."
+            )
+        return torch.zeros(())
+
+    def remove(self) -> None:
+        """Restore the model to what it was before `attach`. Calling it again does nothing."""
+        model, self._model = self._model, None
+        if model is None:
+            return
+        self._probes.remove()
+        for hook in self._hooks:
+            hook.remove()
+        delattr(model, _state.CHILD)
+        del vars(model)["_cib_handle"]
+        attributes = vars(unwrap(model))
+        if not self.adapter.counts_tokens:
+            attributes.pop("accepts_loss_kwargs", None)
+            if self._loss_kwargs is not None:
+                attributes["accepts_loss_kwargs"] = self._loss_kwargs
+        _forget_compiled_code()
+
+    def save_state(self, folder: str | os.PathLike) -> None:
+        """Write the loss's own weights to `cib.safetensors` in `folder`, for example beside a LoRA adapter."""
+        _state.save(self.cib, folder)
+
+    def load_state(self, folder: str | os.PathLike) -> None:
+        """Load the loss's own weights from a folder written by `save_state`, or by `save_pretrained` while attached.
+
+        Example: `cibext.attach(Model.from_pretrained(folder)).load_state(folder)`.
+        """
+        _state.load(self.cib, folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "output": None, "_batch": None, "_step": None}  # tensors inside a graph cannot be copied
+
+    def _place(self, model: nn.Module) -> None:
+        self._positional, self._defaults = _signature(model)
+        backbone = unwrap(model)
+        self._probes = Probes(backbone, self._sites, {name: partial(self._noisy, name) for name in self._noise})
+        self._model = model
+        model.add_module(_state.CHILD, self.cib)
+        vars(model)["_cib_handle"] = self
+        self._hooks = [
+            model.register_forward_pre_hook(self._before, with_kwargs=True),
+            model.register_forward_hook(self._after),
+        ]
+        # Trainer takes **kwargs in forward to mean that the model scales its loss for accumulation. Most do not.
+        self._loss_kwargs = vars(backbone).get("accepts_loss_kwargs")
+        if not self.adapter.counts_tokens:
+            vars(backbone)["accepts_loss_kwargs"] = False
+        _forget_compiled_code()
+
+    def _before(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        # `generate` runs without gradients, whichever mode the model was left in.
+        training = model.training and torch.is_grad_enabled()
+        if training and self._paused and self._step is not None:
+            self._step.paused = True
+        if training and (not self._paused or (self._noise and not self._noise_paused)):
+            if _torch.is_replica(model):
+                raise RuntimeError("nn.DataParallel's threads would share CIB's hooks. Use DDP (torchrun) instead.")
+            self._batch = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+            self._probes.start()
+        elif self._batch is not None:  # the last training pass ended in an exception
+            self._batch = None
+            self._probes.stop()
+        return args, {key: value for key, value in kwargs.items() if key not in self.adapter.extra_keys}
+
+    def _complete(self, batch: dict[str, Any]) -> Batch:
+        return batch if self._step is None else self._step.restore(batch)
+
+    def _noisy(self, name: str) -> Tensor:
+        assert self._batch is not None
+        return add_noise(self.adapter, name, self._noise[name], self._probes.so_far(), self._complete(self._batch))
+
+    def _after(self, model: nn.Module, args: tuple, output: Any) -> Any:
+        given, self._batch = self._batch, None
+        compiling = torch.compiler.is_compiling()
+        if given is None:
+            unproven = not compiling and self._trains is None and not model.training
+            if unproven and (loss := _outputs.find_loss(output)[1]) is not None:
+                _checks.warn_if_trained_in_eval(loss)
+            return output
+        try:
+            if self._paused:
+                return output
+            seen = self._probes.read(need_grad=True)
+        finally:
+            self._probes.stop()
+
+        batch = self._complete(given)
+        telling = self.adapter.has_image(batch)  # a text-only batch says nothing of what the tap can reach
+        first = not compiling and self._trains is None and telling
+        if first:
+            self._check(unwrap(model), seen, batch)
+        watched: Seen = seen
+        if not compiling and self._trains is not None:
+            watched = self._ratio.watch(seen, partial(self._groups, seen, batch))
+        tokens = self._tokens(watched, batch)
+        if compiling and telling:
+            _checks.check_trainable(tokens, self._tap, self.cib)
+        options = {}
+        if inputs := {name.removeprefix(INPUT): value for name, value in seen.items() if name.startswith(INPUT)}:
+            options["x_v"], options["x_l"], _, _ = self._tokens(inputs, batch)
+        if (boundaries := self.adapter.sample_boundaries(batch)) is not None:
+            options["cu_seqlens"] = boundaries.to(tokens.t_v.device)
+        output = self._deliver(output, self.cib(*tokens, **options), given)
+        if first and self._add_to_loss and self._step is None:
+            _checks.warn_if_left_out(self.output.loss, seen.values())
+        return output
+
+    def _check(self, backbone: nn.Module, seen: Seen, batch: Batch) -> None:
+        """The first pass alone may wait for the device."""
+        tokens = self._tokens(seen, batch)
+        _later.settle(wait=True)
+        for name, site in self._sites.items():
+            if not site.input and name != "mask" and not name.startswith(INPUT):
+                _checks.check_attached(seen[name], backbone.get_submodule(site.module), site.module)
+        trains = _checks.check_trainable(tokens, self._tap, self.cib)
+        if self._tap == "embedding" and tokens.t_v is tokens.t_l and self.adapter.word_embeddings is not None:
+            trains = _checks.trained_sides(tokens.t_v, backbone.get_submodule(self.adapter.word_embeddings))
+        if not self.cib.normalize:
+            _checks.warn_of_unequal_scales(tokens)
+        self._trains = trains
+
+    def _groups(self, seen: Seen, batch: Batch) -> Groups:
+        """The rows whose gradients are compared. A side that trains nothing does not count."""
+        assert self._trains is not None
+        trained = [side for side, trains in zip(SIDES, self._trains, strict=True) if trains]
+        if self._tap != "final":  # there, the task reads few of the rows, and both sides train the same weights
+            if "sequence" in seen:
+                masks = dict(zip(SIDES, side_masks(self.adapter, seen, batch), strict=True))
+                return {"sequence": {side: masks[side] for side in trained}}
+            if all(side in seen for side in SIDES):
+                return {side: {side: None} for side in trained}
+        return {name: {"all": None} for name in seen if not name.startswith(INPUT)}
+
+    def _tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        t_v, t_l, *masks = self.adapter.tokens(seen, batch)
+        # A model spread over devices leaves its taps on any of them. Models also accept float masks; the ops do not.
+        device = next(self.cib.parameters(), t_l).device
+        mask_v, mask_l = (None if m is None else (m != 0 if m.is_floating_point() else m).to(device) for m in masks)
+        visual = t_v.to(device)  # a sequence that holds both sides must stay one tensor
+        return Tokens(visual, visual if t_l is t_v else t_l.to(device), mask_v, mask_l)
+
+    def _deliver(self, output: Any, terms: CIBOutput, batch: Batch) -> Any:
+        step = self._step
+        adds = self._add_to_loss and not (step is not None and step.withhold)
+        adds = adds and _outputs.find_loss(output)[1] is not None
+        if not adds and torch.distributed.is_available() and torch.distributed.is_initialized():
+            output = _outputs.link(output, terms.loss)
+            terms = CIBOutput(*[term.clone() for term in terms])  # so that the link does not count as their use
+        self.output = terms
+        if step is not None:
+            step.add(terms, adds or not self._add_to_loss)
+        if not adds:
+            return output
+        share = self.adapter.loss_share(batch)
+        return _outputs.add_loss(output, terms.loss if share is None else terms.loss * share.to(terms.loss.device))
+
+
+def _signature(model: nn.Module) -> tuple[list[str], dict[str, Any]]:
+    """The names of forward's positional parameters, and the defaults of all."""
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    if parameters and parameters[0].kind == inspect.Parameter.VAR_POSITIONAL:  # a wrapper that passes everything on
+        parameters = list(inspect.signature(unwrap(model).forward).parameters.values())
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional, {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _forget_compiled_code() -> None:
+    # Compiled code does not notice that hooks were added or removed.
+    if _torch.compiler_is_loaded():
+        torch.compiler.reset()

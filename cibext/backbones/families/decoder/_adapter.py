@@ -1,0 +1,128 @@
+"""The one adapter of every decoder VLM."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._torch import unwrap
+from ..._adapter import IGNORED, Adapter, Batch, Seen, Tokens
+from ..._probes import Site
+from ._roles import RoleFinder
+from ._samples import Samples
+
+_VISUAL_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
+_IMAGE_INPUTS = ("pixel_values", "image_hidden_states", "mm_encoder_outputs", "image_embeds", "image_patches")
+
+
+class DecoderAdapter(Adapter):
+    """For a model that puts image tokens in place of a placeholder id, and passes `inputs_embeds` to a decoder stack.
+
+    Both sides are rows of that one sequence, told apart by masks. The taps are on the language model, not on the
+    projector, whose rows follow tiles or windows rather than samples.
+
+    Args:
+        model: a transformers model, or any module with a `config` if both other arguments are given.
+        visual_token_ids: the placeholders; by default the config's `image_token_id` and `video_token_id`.
+        language_model: the decoder stack's name in `named_modules()`; by default that of `model.get_decoder()`.
+
+    Example: `DecoderAdapter(model, visual_token_ids=[92546], language_model="llm.model")`.
+    """
+
+    generative = True
+    label_keys = ("labels", "shift_labels")
+    extra_keys = ("question_mask",)
+    counts_tokens = True
+
+    def __init__(self, model: Any, *, visual_token_ids: Any = None, language_model: str | None = None) -> None:
+        model = unwrap(model)
+        config, names = model.config, {module: name for name, module in model.named_modules()}
+        text_config = config.get_text_config()
+        decoder = _decoder_stack(model) if language_model is None else model.get_submodule(language_model)
+        self.visual_token_ids = _ids(config, _VISUAL_IDS) if visual_token_ids is None else tuple(visual_token_ids)
+        if reason := self._misfit(model, decoder):
+            raise TypeError(
+                f"{type(model).__name__} {reason}, so its image and question are not rows of one decoder input. Name "
+                "the two modules that output them with cibext.backbones.ModuleAdapter, and pass that as adapter=."
+            )
+
+        width = getattr(text_config, "word_embed_proj_dim", None) or text_config.hidden_size
+        self.visual_dim = self.text_dim = self.joint_dim = width
+        stack = names[decoder]
+        self.taps = {
+            "embedding": {"sequence": Site(stack, "inputs_embeds", input=True)},
+            "final": {"sequence": Site(stack)},
+        }
+        if hasattr(model, "get_output_embeddings"):
+            words, head = model.get_input_embeddings(), model.get_output_embeddings()
+            self.word_embeddings = names.get(words)
+            if head is not None:
+                self.head = {"joint": Site(stack), "scores": Site(names[head])}
+        self._roles = RoleFinder(self.visual_token_ids, _ids(config, ("audio_token_id",)))
+
+    def _misfit(self, model: Any, decoder: nn.Module) -> str | None:
+        takes = inspect.signature(decoder.forward).parameters
+        if {"cross_attention_states", "perceiver_embeddings"} & set(takes):
+            return "feeds its images by cross-attention"
+        if model.config.is_encoder_decoder or getattr(model.config.get_text_config(), "is_encoder_decoder", False):
+            return "has an encoder-decoder language model, which reads images by cross-attention"
+        if decoder is model or any(name in key for key in takes for name in _IMAGE_INPUTS):
+            return "merges its images inside its decoder"
+        if not self.visual_token_ids:
+            return "has no image_token_id in its config"
+        return None
+
+    def use_processor(self, processor: Any) -> None:
+        self._roles.use_processor(processor)
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        roles = self._roles(batch)
+        return Tokens(seen["sequence"], seen["sequence"], roles.visual, roles.question)
+
+    def sample_boundaries(self, batch: Batch) -> Tensor | None:
+        if batch.get("cu_seq_lens_q") is None and batch.get("position_ids") is None:
+            return None
+        return Samples(batch, torch.zeros_like(batch["input_ids"], dtype=torch.bool)).boundaries
+
+    def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
+        raise ValueError(
+            "A decoder VLM's image tiles, placeholders and question share one sequence, so swapping rows would "
+            "mis-pair them. Build the swapped batch with the model's processor."
+        )
+
+    def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
+        visual, question, *_ = self._roles(batch)
+        prompt = visual | question
+        last = (prompt * torch.arange(prompt.shape[1], device=prompt.device)).argmax(1)
+        return seen["joint"][torch.arange(len(last), device=last.device), last]
+
+    def has_image(self, batch: Batch) -> bool:
+        return any(value is not None and name in key for key, value in batch.items() for name in _IMAGE_INPUTS)
+
+    def loss_share(self, batch: Batch) -> Tensor | None:
+        total, labels, shifted = (batch.get(key) for key in ("num_items_in_batch", "labels", "shift_labels"))
+        if total is None or labels is None:
+            return None
+        count = ((labels[:, 1:] if shifted is None else shifted) != IGNORED).sum()
+        return torch.where(count > 0, count / total, 0)  # a step may have no label at all
+
+
+def is_generative_vlm(model: Any) -> bool:
+    """Whether `DecoderAdapter` should take the model, or else say why not."""
+    if not (hasattr(model, "get_decoder") and hasattr(model, "config")):
+        return False
+    return bool(_ids(model.config, _VISUAL_IDS)) or (model.can_generate() and hasattr(model.config, "vision_config"))
+
+
+def _ids(config: Any, names: tuple[str, ...]) -> tuple[int, ...]:
+    values = (getattr(config, name, None) for name in names)
+    return tuple(dict.fromkeys(value for value in values if isinstance(value, int)))
+
+
+def _decoder_stack(model: Any) -> nn.Module:
+    decoder = model.get_decoder()
+    if decoder is model or not hasattr(decoder, "lm_head"):
+        return decoder
+    inner = decoder.get_decoder()  # that was a whole causal LM, whose output is logits
+    return inner if inner is not decoder else next((m for m in decoder.children() if hasattr(m, "config")), decoder)
