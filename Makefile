@@ -6,7 +6,7 @@ RESULTS ?= benchmarks/results
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test test-stacks lint bench gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -15,6 +15,10 @@ demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
 # One thread per worker: OpenMP teams that share cores spend their time waiting for each other.
 test: .venv/.built
 	PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+test-stacks: .venv/.built
+	$(BIN)/pip install --quiet deepspeed liger-kernel lightning
+	PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q python_tests/stacks
 
 lint: .venv/.built
 	$(BIN)/ruff check

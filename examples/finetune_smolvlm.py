@@ -1,15 +1,13 @@
-"""Fine-tune SmolVLM with LoRA, the stock Trainer and CIB. The two lines marked CIB are all it takes.
+"""Fine-tune SmolVLM with LoRA, TRL's SFTTrainer and CIB. The two lines marked CIB are all it takes.
 
     python examples/finetune_smolvlm.py --data FOLDER
     python examples/finetune_smolvlm.py --data FOLDER --steps 60 --batch-size 4 --image-size 256   # on a CPU
 
-FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs peft, accelerate and pillow; with
-transformers 5.17, torchvision too.
+FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs trl, peft and pillow.
 """
 
 import argparse
 import random
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +15,10 @@ import torch
 from _timing import StepTimer
 from _vqa_med import read_vqa_med
 from _vqa_rad import Question, read_vqa_rad
-from peft import LoraConfig, get_peft_model
-from transformers import (
-    AutoModelForImageTextToText,
-    AutoProcessor,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-    set_seed,
-)
+from datasets import Dataset, Image, List
+from peft import LoraConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from trl import SFTConfig, SFTTrainer
 
 import cibext
 
@@ -55,21 +48,17 @@ def parse_args() -> argparse.Namespace:
     return args
 
 
-def collate(questions: list[Question], processor: Any) -> dict[str, torch.Tensor]:
-    """Prompt and answer in one sequence. Only the answer is supervised, which is how CIB tells the two apart."""
-    turns = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": q.text}]}] for q in questions]
-    prompts = [processor.apply_chat_template(turn, add_generation_prompt=True) for turn in turns]
-    answers = [f" {q.answer}<end_of_utterance>" for q in questions]
-    batch = processor(
-        text=[prompt + answer for prompt, answer in zip(prompts, answers, strict=True)],
-        images=[[q.open_image()] for q in questions],
-        padding=True,
-        return_tensors="pt",
-    )
-    lengths = torch.tensor([len(ids) for ids in processor.tokenizer(answers, add_special_tokens=False).input_ids])
-    real = batch["attention_mask"]
-    in_answer = (real == 1) & (real.flip(1).cumsum(1).flip(1) <= lengths[:, None])
-    return {**batch, "labels": batch["input_ids"].masked_fill(~in_answer, -100)}
+def conversations(questions: list[Question]) -> Dataset:
+    """TRL's prompt-completion layout, in which only the answer is supervised. Its `messages` layout works too."""
+    rows = [
+        {
+            "images": [str(question.image)],
+            "prompt": [{"role": "user", "content": question.text}],
+            "completion": [{"role": "assistant", "content": question.answer}],
+        }
+        for question in questions
+    ]
+    return Dataset.from_list(rows).cast_column("images", List(Image(mode="RGB")))
 
 
 class Timed(TrainerCallback):
@@ -87,7 +76,6 @@ def main() -> None:
     args = parse_args()
     is_med = (args.data / "questions.csv").is_file() and not any(args.data.glob("VQA_RAD*.json"))
     train, test = read_vqa_med(args.data) if is_med else read_vqa_rad(args.data)
-    set_seed(args.seed)
     processor = AutoProcessor.from_pretrained(args.model)
     processor.image_processor.do_image_splitting = False  # one tile per image, not seventeen
     processor.image_processor.max_image_size = {"longest_edge": args.image_size}
@@ -96,13 +84,9 @@ def main() -> None:
 
     # The embedding tap lies before every attention layer. Training the connector gives CIB something to change.
     lora = LoraConfig(r=8, target_modules=r".*text_model.*\.[qkvo]_proj", modules_to_save=["connector"])
-    model = get_peft_model(model, lora)
-    # Normalised, because SmolVLM's image tokens are some fifty times larger than its word embeddings.
-    handle = cibext.attach(model, beta=args.beta, normalize=True)  # CIB: the model's loss now includes the regulariser
-
-    trainer = Trainer(
+    trainer: Any = SFTTrainer(
         model=model,
-        args=TrainingArguments(
+        args=SFTConfig(
             output_dir=args.output,
             max_steps=args.steps,
             per_device_train_batch_size=args.batch_size,
@@ -112,19 +96,21 @@ def main() -> None:
             eval_strategy="steps",
             eval_steps=args.probe_every,
             eval_on_start=True,
-            prediction_loss_only=True,
             save_steps=args.probe_every,
             save_total_limit=1,
-            remove_unused_columns=False,
+            gradient_checkpointing=False,  # the model is small
             dataloader_pin_memory=torch.cuda.is_available(),
             seed=args.seed,
         ),
-        train_dataset=train,  # type: ignore[arg-type]
-        eval_dataset=random.Random(args.seed).sample(test, min(args.probe_size, len(test))),  # type: ignore[arg-type]
-        data_collator=partial(collate, processor=processor),
-        callbacks=[Timed(timer := StepTimer(handle.cib))],
+        train_dataset=conversations(train),
+        eval_dataset=conversations(random.Random(args.seed).sample(test, min(args.probe_size, len(test)))),
+        processing_class=processor,
+        peft_config=lora,
     )
-    cibext.backbones.prepare_trainer(trainer)  # CIB: the critic's optimiser settings, and the terms in the logs
+    # Normalised, because SmolVLM's image tokens are some fifty times larger than its word embeddings.
+    handle = cibext.attach(trainer.model, beta=args.beta, normalize=True)  # CIB: the regulariser
+    cibext.backbones.prepare_trainer(trainer)  # CIB: into the loss, the optimiser and the logs
+    trainer.add_callback(Timed(timer := StepTimer(handle.cib)))
     trainer.train(resume_from_checkpoint=args.resume)
 
     trainer.save_model()

@@ -1,11 +1,12 @@
 """The README's and the manual's own code and links. Pages that need a model or files are run beside those tests."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 
-from .backbones import families
+from .backbones import chat
 from .conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,11 +24,16 @@ def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
-def test_the_readmes_two_lines_train_the_critic():
-    model, batch = families.build("lxmert")
-    names = run("README.md", torch=torch, model=model, batches=[batch])
-    assert names["handle"].output.loss > 0
-    assert all(names["optimizer"].state[weight]["exp_avg"].any() for weight in model.cib.parameters())
+def test_the_readmes_two_lines_train_the_critic(tmp_path, monkeypatch):
+    trl = pytest.importorskip("trl")
+    monkeypatch.chdir(tmp_path)
+    for part in chat.smolvlm():
+        part.save_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")  # a folder goes before the hub
+    monkeypatch.setattr(trl, "SFTConfig", partial(trl.SFTConfig, use_cpu=True, logging_steps=1))
+    names = run("README.md", dataset=chat.dataset())
+    trainer = names["trainer"]
+    assert trainer.state.log_history[0]["cib/loss"] > 0
+    assert all(trainer.optimizer.state[weight]["exp_avg"].any() for weight in trainer.model.cib.parameters())
     assert names["visual"].grad.any()
 
 

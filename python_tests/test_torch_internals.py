@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
-from cibext import _torch
+from cibext import _later, _torch
 
 from .conftest import ROOT
 from .ops.cases import Dispatched
@@ -72,6 +72,24 @@ def test_the_insides_of_a_module():
 def test_an_asynchronous_assertion_fails():
     with pytest.raises(RuntimeError, match="planted"):
         _torch.assert_async(torch.tensor(False), "planted")
+    assert _torch.holds(torch.tensor(True)) and not _torch.holds(torch.tensor(False))
+
+
+def test_a_flag_on_a_device_is_acted_on(device):
+    acted = []
+    for flag in (True, False):
+        _later.unless(torch.tensor(flag, device=device), lambda flag=flag: acted.append(flag))
+    _later.settle(wait=True)
+    assert acted == [False]
+
+
+def test_the_insides_of_autograd():
+    first = torch.ones((), requires_grad=True) + 1
+    second, seen = first * 2, [_torch.in_backward()]
+    assert _torch.age(second.grad_fn) > _torch.age(first.grad_fn)
+    first.register_hook(lambda grad: seen.append(_torch.in_backward()))
+    second.backward()
+    assert seen == [False, True]
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")

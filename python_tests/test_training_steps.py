@@ -1,5 +1,6 @@
 """Training steps on each device and in each precision, against float32 on the CPU. `make gpu-check` runs these."""
 
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -45,6 +46,28 @@ def test_attach(device, precision, family, normalize):
 
     for actual, expected in zip(step(device, precision), step("cpu", "fp32"), strict=True):
         assert_near(actual, expected, precision)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_attach_adds_no_wait_for_cuda():
+    model, batch = build("llava")
+    model, batch = model.cuda(), {key: value.cuda() for key, value in batch.items()}
+
+    def waits():
+        model(**batch).loss.backward()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                for _ in range(6):
+                    model(**batch).loss.backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(warning.message) for warning in caught)
+
+    own = waits()
+    cibext.attach(model, normalize=True, noise_std=0.1)
+    assert waits() == own
 
 
 @every_precision

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 import cibext
@@ -51,7 +51,25 @@ def worker(rank):
     for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,)))):
         with pytest.raises(ValueError, match="before DDP or FSDP"):
             cibext.attach(wrap(build("uniter")[0]))
+    shards_work_or_name_a_remedy_that_does()
     return results
+
+
+def shards_work_or_name_a_remedy_that_does():
+    torch.manual_seed(0)
+    mesh, x, y = init_device_mesh("cpu", (2,)), torch.randn(8, 4), torch.randn(8, 4)
+    for estimator in (cibext.nn.CLUB(4, 4, 8), cibext.nn.CLUBMean(4, 4), cibext.nn.NWJ(4, 4, 8)):
+        expected = estimator.learning_loss(x, y)
+        fully_shard(estimator, mesh=mesh)
+        with pytest.raises(RuntimeError, match="register_fsdp_forward_method"):
+            estimator.learning_loss(x, y)
+        register_fsdp_forward_method(estimator, "learning_loss")
+        torch.testing.assert_close(loss := estimator.learning_loss(x, y), expected)
+        loss.backward()
+    cib = cibext.CIBLoss(4)
+    fully_shard(cib.critic.readout, mesh=mesh)
+    with pytest.raises(RuntimeError, match="fully_shard on the whole estimator"):
+        cib(x[:, None], y[:, None])
 
 
 def test_two_ranks_equal_one_process(tmp_path):

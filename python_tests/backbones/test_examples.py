@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ..conftest import ROOT
+from . import chat
 from . import families as f
 
 WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "is", "it", "red", "yes", "no", "4"]
@@ -54,24 +54,9 @@ def test_blip_example(data, example):
 
 
 def test_smolvlm_example(data, example):
-    special = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS + special)}, "[UNK]"))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", extra_special_tokens=special)
-    template = "[CLS] <image> {{ messages[0].content[1].text }} [SEP]"
-    try:
-        image_processor = hf.Idefics3ImageProcessorPil()
-    except ImportError:
-        pytest.skip("this version of transformers needs torchvision for SmolVLM's images")
-    processor = hf.Idefics3Processor(image_processor, tokenizer, chat_template=template)
-    processor.image_processor.size = {"longest_edge": 128}
-    processor.save_pretrained(data / "model")
-    vision = f.VISION | {"image_size": 128, "patch_size": 16}
-    options = {"image_token_id": processor.image_token_id, "scale_factor": 4, "pad_token_id": 0}
-    config = hf.Idefics3Config(vision_config=vision, text_config=hf.LlamaConfig(**f.LANGUAGE), **options)
-    torch.manual_seed(0)
-    hf.Idefics3ForConditionalGeneration(config).save_pretrained(data / "model")
-
+    pytest.importorskip("trl")
+    for part in chat.smolvlm():
+        part.save_pretrained(data / "model")
     options = ["--data", data, "--model", data / "model", "--image-size", 128, "--lr", 1e-2, "--output", data / "out"]
     assert "cib/lower_vl" in example("finetune_smolvlm", *options, "--steps", 5, "--probe-every", 5)
     history = json.loads((data / "out" / "checkpoint-5" / "trainer_state.json").read_text())["log_history"]
@@ -88,10 +73,6 @@ def test_smolvlm_example(data, example):
 
     script = runpy.run_path(str(ROOT / "examples" / "finetune_smolvlm.py"))
     assert [[q.answer for q in part] for part in script["read_vqa_med"](med)] == [["yes", "no"], ["no"]]
-    processor.image_processor.do_image_splitting = False
-    labels = script["collate"](script["read_vqa_rad"](data)[0], processor)["labels"]
-    answers = [tokenizer.decode(row[row != -100]) for row in labels]
-    assert answers == [f"{answer} <end_of_utterance>" for answer in ("yes", "no", "4")]
 
 
 def test_a_wrong_data_folder_is_named(data, example):

@@ -5,7 +5,7 @@ import torch
 
 import cibext
 
-from .cases import every_option, make_batch, make_loss
+from .cases import every_option, gradients, make_batch, make_loss
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,9 @@ from .cases import every_option, make_batch, make_loss
         ({"normalize": "false"}, ValueError, "normalize must be"),
         ({"hidden_dim": 0}, ValueError, "hidden_dim"),
         ({"score_cap": 0}, ValueError, "score_cap"),
+        ({"score_cap": 1e13}, ValueError, "score_cap"),
+        ({"text_weight": -1}, ValueError, "text_weight"),
+        ({"terms": "alignment", "visual_weight": 2}, ValueError, "visual_weight=2.0 has no effect"),
         ({"min_std": 0}, ValueError, "min_std"),
         ({"logvar_range": (1, -1)}, ValueError, "logvar_range"),
         ({"logvar_range": 3}, TypeError, "logvar_range"),
@@ -89,3 +92,48 @@ def test_estimators_name_bad_inputs(kind):
             call(x, y, torch.ones(5))
     with pytest.raises(ValueError, match="hidden_size"):
         kind(3, 4, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"upper": "l1out"},
+        {"lower": "jsd"},
+        {"normalize": True},
+        {"scope": "batch"},
+        {"terms": "no_lower"},
+        {"score_cap": 0.01},
+        {"text_weight": 0},
+    ],
+    ids=str,
+)
+def test_an_option_set_later_acts_as_if_it_had_been_passed(change):
+    cib, expected = make_loss({}), make_loss(change)
+    batch = make_batch(cib)
+    before = cib(**batch).loss
+    setattr(cib, *next(iter(change.items())))
+    torch.testing.assert_close(cib(**batch), expected(**batch))
+    assert cib(**batch).loss != before
+
+
+def test_an_option_that_cannot_change_raises_and_stays():
+    cib = make_loss({"terms": "full"})
+    before = repr(cib)
+    for name, value in {"lower": "mine", "density": "learned", "critic_embed": False, "hidden_dim": 3}.items():
+        with pytest.raises(AttributeError, match="build a new CIBLoss"):
+            setattr(cib, name, value)
+    with pytest.raises(ValueError, match="upper must be"):
+        cib.upper = "CLUB"
+    with pytest.raises(AttributeError, match="build a new CIBLoss"):
+        make_loss({"terms": "compression"}).terms = "full"
+    assert repr(cib) == before
+
+
+@pytest.mark.parametrize("options", [{}, {"upper": "l1out"}, {"terms": "compression"}], ids=str)
+def test_each_side_has_its_weight_in_the_loss_and_its_gradient(options):
+    plain, weighted = make_loss(options), make_loss(options | {"visual_weight": 3.0, "text_weight": 0.0})
+    batch = make_batch(plain)
+    terms, out = plain(**batch), weighted(**batch)
+    expected = terms.loss + plain.beta * (1.5 if "terms" in options else 1) * (2 * terms.upper_v - terms.upper_l)
+    torch.testing.assert_close(out, terms._replace(loss=expected))
+    torch.testing.assert_close(gradients(out.loss, weighted, batch), gradients(expected, plain, batch))

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from cibext.nn import CLUB, JSD, MINE, NWJ, InfoNCE, L1Out
+from cibext.nn import CLUB, JSD, MINE, NWJ, CLUBForCategorical, CLUBMean, InfoNCE, L1Out
 
 from . import literal
 
@@ -60,6 +60,48 @@ def test_club_equals_its_authors_class(golden):
     found["mu"], found["logvar"] = club.get_mu_logvar(x)
     assert_close(found, expected, rtol=1e-12, atol=1e-12)
     assert_close(club.loglikeli(x, y), -expected["learning_loss"])
+
+
+def test_club_mean_equals_its_authors_class(golden):
+    club, x, y, expected = golden(CLUBMean)
+    value = club(x, y)
+    found = {"value": value, "learning_loss": club.learning_loss(x, y), "mu": club.p_mu(x)}
+    found["grad_x"], found["grad_y"] = torch.autograd.grad(value, (x, y))
+    assert_close(found, expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("hidden_size", [None, 8])
+def test_club_for_labels_is_the_double_sum_and_keeps_the_two_trainings_apart(hidden_size):
+    club, (x, _) = CLUBForCategorical(3, 5, hidden_size).double(), pairs()
+    labels, real = torch.tensor([0, 4, 4, -100, 1, 0, 0]), torch.arange(7) != 3
+    log_q = club.variational_net(x[real]).log_softmax(1)[:, labels[real]]
+    expected = log_q.diagonal().mean() - log_q.mean()
+    padded = x.where(real[:, None], math.nan)
+    value, fit = club(padded, labels, real), club.learning_loss(padded, labels, real)
+    assert_close((value, fit), (expected, -log_q.diagonal().mean()))
+    own, *of_weights = torch.autograd.grad(value, [x, *club.parameters()], allow_unused=True, retain_graph=True)
+    assert_close(own, torch.autograd.grad(expected, x)[0])
+    assert of_weights == [None] * len(of_weights)
+    assert torch.autograd.grad(fit, x, allow_unused=True) == (None,)
+    with pytest.raises(ValueError, match="labels must be from 0 to 4"):
+        club(x, labels)
+
+
+def test_the_club_repositorys_other_names_work_or_say_what_replaces_them():
+    from cibext.nn import CLUBSample, L1OutUB
+
+    assert (CLUBSample, L1OutUB) == (CLUB, L1Out)
+    with pytest.raises(ImportError, match="Use CLUB or L1Out"):
+        from cibext.nn import VarUB  # noqa: F401
+
+
+def test_casting_the_model_around_an_estimator_leaves_its_precision():
+    model = torch.nn.ModuleList([torch.nn.Linear(2, 2), club := CLUB(3, 4, 8)])
+    before = copy.deepcopy(club.state_dict())
+    assert model.to(torch.bfloat16)[0].weight.dtype == torch.bfloat16
+    assert_close(club.state_dict(), before, rtol=0, atol=0)
+    assert model.double()[1].p_mu[0].weight.dtype == torch.float64
+    assert club.half().p_mu[0].weight.dtype == torch.float16
 
 
 def test_critics_differ_from_their_authors_classes_only_as_the_manual_says(golden):

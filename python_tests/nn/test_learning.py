@@ -101,6 +101,7 @@ def test_a_stale_density_makes_club_negative_and_a_refit_mends_it():
     assert fit(club, lambda: draw(-1), 100, 2e-2)(*draw(-1)) > 1
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("scale", [0.01, 100])
 def test_the_log_variance_range_fits_scaled_targets(scale):
     def draw():
@@ -109,7 +110,9 @@ def test_the_log_variance_range_fits_scaled_targets(scale):
 
     x, y = draw()
     true_logvar = 2 * math.log(scale) - 0.5
-    stuck = fit(CLUB(4, 4, 32), draw, 50, 2e-2)
+    with pytest.warns(UserWarning, match="log-variances sit at a limit") as caught:
+        stuck = fit(CLUB(4, 4, 32), draw, 100, 2e-2)
+    assert len(caught) == 1
     assert stuck.learning_loss(x, y).isfinite() and stuck.get_mu_logvar(x)[1].abs().max() <= 1
 
     centre = 2 * math.log(scale)

@@ -1,0 +1,42 @@
+"""Lightning's own Trainer. `make test-stacks` installs it."""
+
+import pytest
+import torch
+
+import cibext
+
+from ..backbones.families import build
+from ..backbones.test_trainer import weights
+
+lightning = pytest.importorskip("lightning")
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch, index):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(cibext.param_groups(self, lr=1e-6))
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_the_critic_stays_in_float32_and_takes_steps_that_bfloat16_would_round_away(precision, tmp_path):
+    model, batch = build("llava")
+    handle = cibext.attach(model, normalize=True)
+    start = weights(handle.cib)
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = lightning.Trainer(accelerator="cpu", precision=precision, max_steps=1, default_root_dir=tmp_path, **quiet)
+    trainer.fit(Module(model), iter([batch]))
+    assert model.dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+    assert {handle.output.loss.dtype, *(p.dtype for p in handle.cib.parameters())} == {torch.float32}
+    moved = handle.cib.critic.embed_v.weight - start["critic.embed_v.weight"]
+    assert moved.abs().median().item() == pytest.approx(1e-5, rel=0.01)
