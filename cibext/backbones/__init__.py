@@ -3,7 +3,9 @@
 from ._adapter import Adapter, Features, ModuleAdapter, Tokens
 from ._attach import attach, find_handle, paused
 from ._handle import Handle
+from ._pairing import Pairing, Pairs
 from ._probes import Site
+from ._probes import recording as recording
 from ._trainer import prepare_trainer
 from .families import DecoderAdapter, adapter_for, register_adapter
 
@@ -13,6 +15,8 @@ __all__ = [
     "Features",
     "Handle",
     "ModuleAdapter",
+    "Pairing",
+    "Pairs",
     "Site",
     "Tokens",
     "adapter_for",

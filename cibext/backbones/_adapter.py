@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import unwrap
+from ._pairing import Pairing
 from ._probes import Site, watching
 
 Batch = Mapping[str, Any]
@@ -28,7 +29,7 @@ class Features(NamedTuple):
     """What `Adapter.run` reads from one forward pass."""
 
     output: Any  # whatever the model returned
-    scores: Tensor  # raw scores [B, A]; token logits [B, S, vocabulary] for a generative model
+    scores: Any  # raw scores [B, A]; for a generative model logits [B, S, vocabulary], or None under a fused head
     joint: Tensor  # [B, joint_dim]
     question: Tensor  # [B, text_dim], has not seen the image
     vision: Tensor  # [B, visual_dim], has not seen the question
@@ -63,6 +64,7 @@ class Adapter:
     generative: bool = False
     image_keys: tuple[str, ...] = ()
     question_keys: tuple[str, ...] = ()
+    encodings: Mapping[str, Site] = {}  # what `fuse` starts from; without any, a negative runs the whole model
     label_keys: tuple[str, ...] = ("labels",)
 
     extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
@@ -92,9 +94,9 @@ class Adapter:
             raise ValueError(f"{type(self).__name__} names no answer head in {type(unwrap(model)).__name__}.")
         with watching(model, {**self.separate_sites(), **self.head}) as probes:
             output = model(**batch)
-            seen = probes.read(need_grad=False)
+            seen = probes.read(need_grad=False, optional=("scores",) if self.generative else ())
         t_v, t_l, mask_v, mask_l = self.separate_tokens(seen, batch)
-        scores = seen["scores"] if self.generative else seen["scores"].flatten(1)
+        scores = seen.get("scores") if self.generative else seen["scores"].flatten(1)
         return Features(output, scores, self.joint_feature(seen, batch), _mean(t_l, mask_l), _mean(t_v, mask_v))
 
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
@@ -114,6 +116,17 @@ class Adapter:
                 if index is not None and value is not None and value.shape[0] != 1:
                     mixed[key] = value[index.to(value.device)]
         return mixed
+
+    def fuse(self, model: nn.Module, encoded: Seen, batch: Batch, image: Tensor, question: Tensor) -> Tensor:
+        """The scores of new pairs, from the tensors that the true pass had at `encodings`.
+
+        Row i has the image of row `image[i]` and the question of row `question[i]`. Run only what joins the two.
+        """
+        raise NotImplementedError(f"{type(self).__name__} names encodings, so it must implement fuse.")
+
+    def pairing(self, batch: Batch) -> Pairing:
+        """The batch, ready for D-VQA to pair its images and questions anew. By default by `recombine` and `fuse`."""
+        return Pairing(self, batch)
 
     def separate_sites(self) -> Mapping[str, Site]:
         """The latest sites at which neither side has seen the other."""

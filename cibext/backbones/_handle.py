@@ -70,6 +70,11 @@ class Handle:
         ratio = math.nan if self._ratio.value is None else float(self._ratio.value)
         return None if math.isnan(ratio) else ratio
 
+    @property
+    def adds_noise(self) -> bool:
+        """Whether `noise_std` is set."""
+        return bool(self._noise)
+
     def scaled_loss(self) -> Tensor:
         """The regulariser as your own `Trainer.compute_loss` should add it: `output.loss`, scaled for accumulation.
 

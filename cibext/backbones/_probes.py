@@ -1,6 +1,6 @@
 """Reading tensors out of a forward pass with module hooks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -63,15 +63,7 @@ class _Probe:
         return value
 
     def _keep(self, value: Any) -> None:
-        item = self.site.item
-        if isinstance(value, Mapping):
-            value = value.get(item) if isinstance(item, str) else tuple(value.values())
-        if isinstance(value, (tuple, list)):
-            if isinstance(item, str):
-                value = getattr(value, item, None)
-            else:
-                value = value[item] if -len(value) <= item < len(value) else None
-        self.value = value
+        self.value = value = _pick(value, self.site.item)
         self.calls += 1
         self.grad_enabled = torch.is_grad_enabled()
         if not torch.compiler.is_compiling() and isinstance(value, Tensor) and not value.is_inference():
@@ -122,8 +114,9 @@ class Probes:
         for probe in self._probes.values():
             probe.reset(active=True)
 
-    def read(self, need_grad: bool) -> dict[str, Tensor]:
-        return {name: probe.read(need_grad) for name, probe in self._probes.items()}
+    def read(self, need_grad: bool, optional: Container[str] = ()) -> dict[str, Tensor]:
+        probes = {name: probe for name, probe in self._probes.items() if probe.calls or name not in optional}
+        return {name: probe.read(need_grad) for name, probe in probes.items()}
 
     def so_far(self) -> dict[str, Tensor]:
         return {name: probe.value for name, probe in self._probes.items() if probe.calls}
@@ -147,6 +140,43 @@ def watching(model: nn.Module, sites: Mapping[str, Site]) -> Iterator[Probes]:
         yield probes
     finally:
         probes.remove()
+
+
+@contextmanager
+def recording(model: nn.Module, sites: Mapping[str, Site]) -> Iterator[dict[str, Any]]:
+    """A dict that gains what each site first has with gradients on. A site that never has anything stays out of it."""
+    found: dict[str, Any] = {}
+
+    def keep(name: str, value: Any) -> None:
+        value = _pick(value, sites[name].item)
+        if value is not None and torch.is_grad_enabled():
+            found.setdefault(name, value)
+
+    def hook(name: str, site: Site) -> Any:
+        module = _submodule(_torch.unwrap(model), site.module)
+        if not site.input:
+            return module.register_forward_hook(lambda _, args, output: keep(name, output))
+        by_name = isinstance(site.item, str)
+        return module.register_forward_pre_hook(lambda _, a, k: keep(name, k if by_name else a), with_kwargs=True)
+
+    hooks = [hook(name, site) for name, site in sites.items()]
+    try:
+        yield found
+    finally:
+        for each in hooks:
+            each.remove()
+
+
+def _pick(value: Any, item: int | str) -> Any:
+    if isinstance(value, Mapping):
+        if isinstance(item, str):
+            return value.get(item)
+        value = tuple(value.values())
+    if not isinstance(value, (tuple, list)):
+        return value
+    if isinstance(item, str):
+        return getattr(value, item, None)
+    return value[item] if -len(value) <= item < len(value) else None
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:

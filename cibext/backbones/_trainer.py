@@ -40,9 +40,6 @@ def prepare_trainer(trainer: Any) -> None:
     handle.adapter.use_processor(trainer.processing_class)
     if handle._model is root and not handle.adapter.counts_tokens:
         trainer.model_accepts_loss_kwargs = False  # as the Trainer would have found, had `attach` come first
-    if trainer.args.remove_unused_columns and handle.adapter.extra_keys:
-        trainer._set_signature_columns_if_needed()
-        trainer._signature_columns = [*trainer._signature_columns, *handle.adapter.extra_keys]
     trainer.create_optimizer = CreateOptimizer(trainer, handle)
     trainer._cib_links.append(_Link(trainer, handle, handle._model is root))
 
@@ -66,12 +63,13 @@ class _Link:
     """Stands in for one Trainer's `training_step` and `compute_loss`, around whatever its class does there."""
 
     def __init__(self, trainer: Any, handle: Handle, is_root: bool) -> None:
-        from .._trainer_log import MeanLog  # imports transformers
+        from .. import _trainers  # imports transformers
 
         self.handle, self._trainer = handle, trainer
         self._is_root = is_root  # if not, a module around the backbone makes the loss, and has to add the regulariser
         self._first = True
-        self._log = MeanLog("cib/")
+        self._weight, self._log = _trainers.batch_weight, _trainers.MeanLog("cib/")
+        _trainers.keep_columns(trainer, handle.adapter.extra_keys)
         trainer.callback_handler.callbacks.insert(0, self._log)
         self._training_step, self._compute_loss = trainer.training_step, trainer.compute_loss
         trainer.training_step, trainer.compute_loss = self.training_step, self.compute_loss
@@ -93,7 +91,7 @@ class _Link:
             handle._step = None
 
         applied = [each.terms for each in step.passes if each.applied or each.flag]
-        if self._first and not applied and not step.paused:
+        if self._first and not applied and (step.passes or not step.paused):
             raise RuntimeError(_NOT_ADDED if step.passes else _NOT_RUN)
         self._first = False
         for terms in applied:
@@ -102,15 +100,15 @@ class _Link:
             self._log.add_unless_nan("gradient_ratio", ratio)
         return loss
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         step = self.handle._step
         if step is None or step.weight is not None:
-            return self._compute_loss(*args, **kwargs)
+            return self._compute_loss(model, inputs, *args, **kwargs)
         earlier = len(step.passes)
-        step.weight = weight = self._weight(kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None))
+        step.weight = weight = self._weight(self._trainer, *args, **kwargs)
         step.withhold = self._is_root
         try:
-            result = self._compute_loss(*args, **kwargs)
+            result = self._compute_loss(model, inputs, *args, **kwargs)
         finally:
             step.weight, step.withhold = None, False
         if not self._is_root:
@@ -131,16 +129,6 @@ class _Link:
             for each in passes:
                 each.applied = True
         return loss if isinstance(result, Tensor) else (loss, *result[1:])
-
-    def _weight(self, num_items_in_batch: Any) -> float:
-        """1 if the Trainer divides what `compute_loss` returns by the number of accumulated batches."""
-        trainer = self._trainer
-        scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if scaled is None:
-            counted = trainer.model_accepts_loss_kwargs and num_items_in_batch is not None
-            scaled = counted or trainer.compute_loss_func is not None
-        batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
-        return 1 / batches if scaled else 1
 
     def _check_columns(self, inputs: Any) -> None:
         data = self._trainer.train_dataset

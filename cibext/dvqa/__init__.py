@@ -3,14 +3,18 @@
 from ..backbones.models import UpDn
 from ._algorithm import DVQA
 from ._branches import BiasBranches, mean_by_group
+from ._known import KnownAnswers
 from ._losses import contrastive_loss, sample_loss, sequence_sample_loss
 from ._negatives import negative_batches
 from ._pairs import negative_indices
+from ._trainer import add_sample_loss
 
 __all__ = [
     "DVQA",
     "BiasBranches",
+    "KnownAnswers",
     "UpDn",
+    "add_sample_loss",
     "contrastive_loss",
     "mean_by_group",
     "negative_batches",

@@ -4,16 +4,17 @@ import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _checks, _torch
 from .._formats import version_state
 from .._torch import unwrap
-from ..backbones import Adapter, Features, adapter_for, find_handle, paused
+from ..backbones import Adapter, Features, adapter_for, find_handle, recording
 from ._branches import BiasBranches
-from ._losses import answer_loss, sample_loss, sequence_sample_loss
-from ._negatives import Mixer, Negative
+from ._known import KnownAnswers
+from ._losses import answer_loss
+from ._sample import BATCH_KEYS, SampleLoss
+from ._targets import take_targets
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -41,8 +42,9 @@ class DVQA(nn.Module):
     """Train `model` with D-VQA. The base model stays unchanged, as `.model`, and is all that inference needs.
 
     Call it with the model's keyword arguments, plus `labels` (soft targets [B, A] or answer indices [B]; `targets` is
-    another name for them) and optionally `image_ids` [B]. In training mode the result has `logits` [B, A], `terms`
-    (each loss by name) and
+    another name for them) and optionally `image_ids` [B], `question_ids` [B] and `candidates` [B, A], to which the
+    sample loss then restricts its softmax. In training mode the result has `logits` [B, A], `terms` (each loss by
+    name) and
 
         loss = vqa + question + vision + debiased + contrastive_weight·contrastive + sample_weight·sample + cib
         sample = negative_image + question_negative_weight·negative_question
@@ -51,7 +53,7 @@ class DVQA(nn.Module):
     mode only the base model runs, and `loss` is the `vqa` term.
 
     A generative model takes its usual token `labels` and has no branches. Its sample loss is the likelihood of the
-    whole answer, which goes beyond the paper.
+    whole answer, which goes beyond the paper. Under a Trainer, use `add_sample_loss` for it instead.
 
     Args:
         model: a model that `cibext.attach` knows, or any other with `adapter`.
@@ -59,6 +61,9 @@ class DVQA(nn.Module):
         image_negatives, question_negatives, question_branch, vision_branch: the four components of the supplement's
             Table 1. The branches are on by default wherever the model classifies answers.
         temperature: of the contrastive loss.
+        detach_joint: the contrastive loss trains only the branches, as in the authors' LXMERT.
+        known_answers: no row gets an image or a question that has its answer in the training set.
+        hinge: a mismatched pair costs only what its probability exceeds the true pair's by.
         generator: draws the negatives; by default torch's global one, which Trainer restores on resuming.
 
     >>> from cibext.dvqa import UpDn
@@ -87,12 +92,11 @@ class DVQA(nn.Module):
         temperature: float = 1.0,
         generator: torch.Generator | None = None,
         adapter: Adapter | None = None,
+        detach_joint: bool = False,
+        known_answers: KnownAnswers | None = None,
+        hinge: bool = False,
     ) -> None:
         super().__init__()
-        weights = {"sample": sample_weight, "question_negative": question_negative_weight}
-        for name, weight in (weights | {"contrastive": contrastive_weight}).items():
-            _checks.number(f"{name}_weight", weight, allow_zero=True)
-        _checks.number("tau", tau, allow_zero=True)
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             raise ValueError("Put DDP around DVQA, not inside it, or the ranks' bias branches would drift apart.")
         adapter = adapter_for(model) if adapter is None else adapter
@@ -109,45 +113,61 @@ class DVQA(nn.Module):
 
         self.model = model
         self.training = model.training
-        self.branches = _branches(model, adapter, question_branch, vision_branch, temperature)
+        self.branches = _branches(model, adapter, question_branch, vision_branch, temperature, detach_joint)
         self._adapter = adapter
-        self._tau = tau
-        self._past_tau: bool | None = True if tau == 0 else None  # not the epoch, or compiled code would follow it
-        self._negatives = {"negative_image": image_negatives, "negative_question": question_negatives}
-        self._weights = {"contrastive": contrastive_weight, "sample": sample_weight}
-        self._question_negative_weight = question_negative_weight
-        self._generator = generator
+        self._sample = SampleLoss(
+            adapter,
+            tau=tau,
+            image_negatives=image_negatives,
+            question_negatives=question_negatives,
+            sample_weight=sample_weight,
+            question_negative_weight=question_negative_weight,
+            known_answers=known_answers,
+            hinge=hinge,
+            generator=generator,
+        )
+        contrastive_weight = _checks.number("contrastive_weight", contrastive_weight, allow_zero=True)
+        self._weights = {"contrastive": contrastive_weight, "sample": self._sample.weight}
         version_state(self)
         self.register_state_dict_post_hook(_copy_tied_weights)
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "config":
+            raise AttributeError(
+                "DVQA has no config, which TRL's trainers need. Give them the model itself, and then call "
+                "cibext.dvqa.add_sample_loss(trainer, tau=...)."
+            )
+        return super().__getattr__(name)
+
     def set_epoch(self, epoch: float) -> None:
         """Say how many epochs are complete, so 0 during the first. Call it as each starts, also after resuming."""
-        _checks.number("epoch", float(epoch), allow_zero=True)
-        self._past_tau = bool(epoch >= self._tau)
+        self._sample.set_epoch(epoch)
 
     def trainer_callback(self) -> "TrainerCallback":
         """A callback for transformers' `Trainer` that calls `set_epoch` and logs each term as `dvqa/<name>`.
 
         Example: `Trainer(dvqa, TrainingArguments(remove_unused_columns=False), callbacks=[dvqa.trainer_callback()])`.
         """
-        from ._trainer import DVQACallback
+        from ._callback import DVQACallback  # imports transformers
 
         return DVQACallback(self)
 
     def forward(self, *, labels: Tensor | None = None, image_ids: Tensor | None = None, **batch: Any) -> DVQAOutput:
         if _torch.is_replica(self):
             raise RuntimeError("nn.DataParallel's threads would share D-VQA's hooks. Use DDP (torchrun) instead.")
-        targets = self._take_targets(labels, batch)
+        given = {key: batch.pop(key, None) for key in BATCH_KEYS} | {"image_ids": image_ids}
+        targets, sample = take_targets(self._adapter, labels, batch), self._sample
         training = self.model.training  # the base model's flag is right whichever of the two train() was called on
         if training and targets is None:
             raise ValueError("Training needs labels. For inference, call eval() first.")
-        if training and self._past_tau is None and any(self._negatives.values()):
+        if training and sample.started is None and sample.sides:
             raise RuntimeError(
-                f"The sample loss starts after {self._tau} epochs, but the epoch is unknown. Call set_epoch(epoch) at "
-                "the start of each, or give Trainer callbacks=[dvqa.trainer_callback()]."
+                f"The sample loss starts after {sample.tau:g} epochs, but the epoch is unknown. Call set_epoch(epoch) "
+                "at the start of each, or give Trainer callbacks=[dvqa.trainer_callback()]."
             )
 
-        features, cib = self._positive_pass(batch)
+        with recording(self.model, sample.sites if training else {}) as encoded:
+            features, cib = self._positive_pass(batch)
         if targets is None:
             return DVQAOutput(logits=features.scores)
         if self._adapter.generative:
@@ -162,11 +182,11 @@ class DVQA(nn.Module):
         terms = {"vqa": task}
         if self.branches is not None:
             terms.update(self.branches(features.question, features.vision, features.joint, targets).losses)
-        if any(self._negatives.values()):
-            terms.update(self._sample_terms(batch, targets, image_ids, task.new_zeros(())))
+        if sample.sides:
+            terms.update(sample.terms(self.model, batch, given, targets, encoded, features.scores))
         if cib is not None:
             terms["cib"] = cib
-        parts = [self._weights.get(name, 1) * term for name, term in terms.items() if name not in self._negatives]
+        parts = [self._weights.get(name, 1) * term for name, term in terms.items() if "negative" not in name]
         return DVQAOutput(loss=sum(parts[1:], parts[0]), logits=features.scores, terms=terms)
 
     @torch.no_grad()
@@ -177,7 +197,7 @@ class DVQA(nn.Module):
         """
         if self.branches is None:
             raise ValueError("Detection weights come from the bias branches, and both are off.")
-        ignored = ("labels", "targets", "image_ids", *self._adapter.label_keys)
+        ignored = ("labels", "targets", *BATCH_KEYS, *self._adapter.label_keys)
         modes = {module: module.training for module in self.modules()}
         try:
             self.eval()
@@ -188,27 +208,6 @@ class DVQA(nn.Module):
                 module.training = mode
         return DetectionWeights(out.question_weight, out.vision_weight)
 
-    def _take_targets(self, labels: Tensor | None, batch: dict[str, Any]) -> Tensor | None:
-        """The answers, which stay in `batch` only if the model needs them: classifiers' own losses are not Eq. 9's."""
-        if self._adapter.generative:
-            batch["labels"] = labels
-            return labels
-        others = [batch.pop(key, None) for key in ("targets", *self._adapter.label_keys)]
-        given = [value for value in (labels, *others) if value is not None]
-        if len(given) > 1:
-            raise ValueError("The batch holds the answers twice. Pass either labels or targets.")
-        if not given:
-            return None
-        targets, count = given[0], self._adapter.num_answers
-        if targets.dim() == 1 and not targets.is_floating_point():
-            return F.one_hot(targets.long(), count)
-        if targets.dim() != 2 or targets.shape[1] != count:
-            raise ValueError(
-                f"labels must be soft targets [B, {count}] or integer answers [B], "
-                f"got {targets.dtype} {list(targets.shape)}."
-            )
-        return targets
-
     def _positive_pass(self, batch: dict[str, Any]) -> tuple[Features, Tensor | None]:
         """The model's features, and CIB's loss if this very pass computed one that its user does not add."""
         handle = find_handle(self.model)
@@ -218,31 +217,9 @@ class DVQA(nn.Module):
             return features, None
         return features, handle.output.loss
 
-    def _sample_terms(
-        self, batch: dict[str, Any], targets: Tensor, image_ids: Tensor | None, zero: Tensor
-    ) -> dict[str, Tensor]:
-        # Built before tau too, so that a batch that cannot be re-paired fails on the first step and not hours later.
-        mixer = Mixer(self._adapter, batch, image_ids)
-        draws = {"negative_image": mixer.image_negative, "negative_question": mixer.question_negative}
-        terms = {
-            name: self._negative_loss(draws[name](self._generator), targets) if self._past_tau else zero
-            for name, on in self._negatives.items()
-            if on
-        }
-        image, question = (terms.get(name, zero) for name in draws)
-        return {**terms, "sample": image + self._question_negative_weight * question}
-
-    def _negative_loss(self, negative: Negative, targets: Tensor) -> Tensor:
-        # The pass runs even if no row is valid: asking would synchronise, and ranks must make the same calls.
-        with paused(self.model, keep_noise=True):  # or the lack of noise would give a negative away
-            scores = self._adapter.run(self.model, negative.batch).scores
-        if not self._adapter.generative:
-            return sample_loss(scores, targets, negative.valid)
-        return sequence_sample_loss(scores, self._adapter.answer_labels(negative.batch), negative.valid)
-
 
 def _branches(
-    model: nn.Module, adapter: Adapter, question: bool, vision: bool, temperature: float
+    model: nn.Module, adapter: Adapter, question: bool, vision: bool, temperature: float, detach_joint: bool
 ) -> BiasBranches | None:
     if not (question or vision):
         return None
@@ -254,6 +231,7 @@ def _branches(
             joint_dim=adapter.joint_dim,
             num_answers=adapter.num_answers,
             temperature=temperature,
+            detach_joint=detach_joint,
         )
     weight = next(p for p in model.parameters() if p.is_floating_point())
     return branches.to(weight.device, torch.promote_types(weight.dtype, torch.float32))

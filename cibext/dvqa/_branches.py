@@ -54,6 +54,7 @@ class BiasBranches(nn.Module):
         f_bias = Σ_m softmax_m(score(b_m·h_m))·b_m·h_m     f_c = one ReLU layer on detach(f) − f_bias
 
     h_q, h_v and f_c each have an answer head and a BCE loss. Only the contrastive loss reaches the backbone, via f.
+    `detach_joint=True` cuts that path too, as the authors' LXMERT does.
 
     >>> branches = BiasBranches(question_dim=8, vision_dim=6, joint_dim=8, num_answers=5)
     >>> out = branches(torch.randn(3, 8), torch.randn(3, 6), torch.randn(3, 8), torch.rand(3, 5))
@@ -69,13 +70,14 @@ class BiasBranches(nn.Module):
         joint_dim: int,
         num_answers: int,
         temperature: float = 1.0,
+        detach_joint: bool = False,
     ) -> None:
         super().__init__()
         _checks.sizes(question_dim=question_dim, vision_dim=vision_dim, joint_dim=joint_dim, num_answers=num_answers)
         _checks.number("temperature", temperature)
         if question_dim is None and vision_dim is None:
             raise ValueError("question_dim and vision_dim are both None, which leaves no bias branch")
-        self.temperature = temperature
+        self.temperature, self.detach_joint = temperature, detach_joint
         self._widths = {"joint": joint_dim, "question": question_dim, "vision": vision_dim}
         self.question = _Branch(question_dim, joint_dim, num_answers) if question_dim else None
         self.vision = _Branch(vision_dim, joint_dim, num_answers) if vision_dim else None
@@ -103,7 +105,8 @@ class BiasBranches(nn.Module):
         if targets is not None:
             heads = {"question": q[0], "vision": v[0], "debiased": logits}
             losses = {name: answer_loss(scores, targets) for name, scores in heads.items() if scores is not None}
-            losses["contrastive"] = contrastive_loss(joint, debiased, bias, self.temperature)
+            anchor = joint.detach() if self.detach_joint else joint
+            losses["contrastive"] = contrastive_loss(anchor, debiased, bias, self.temperature)
         return BranchOutput(q[0], q[1], q[2], v[0], v[1], v[2], mixing, bias, debiased, logits, losses)
 
     def _check(self, **features: Tensor | None) -> None:

@@ -11,12 +11,22 @@ from .. import _checks
 IGNORED_LABEL = -100
 
 
-def sample_loss(negative_logits: Tensor, targets: Tensor, valid: Tensor | None = None) -> Tensor:
+def sample_loss(
+    negative_logits: Tensor,
+    targets: Tensor,
+    valid: Tensor | None = None,
+    *,
+    candidates: Tensor | None = None,
+    true_logits: Tensor | None = None,
+) -> Tensor:
     """The mean probability that mismatched pairs still give the original answer (Eq. 8).
 
     `negative_logits` and the soft `targets` are [B, A]; `valid` is [B], nonzero where the row has a negative. With a_i
     the top target answer (the first, on a tie), the loss is the mean of softmax(negative_logits_i)[a_i] over the rows
     that are valid and have a positive target, and 0 if there is none. Other rows may hold NaN; their gradient is 0.
+
+    With `candidates` [B, A], the softmax is over a row's nonzero entries and a_i. With `true_logits` [B, A], the true
+    pairs' scores, the loss is a hinge: the mean of relu(p_mismatched − p_true), with no gradient through p_true.
 
     >>> sample_loss(torch.zeros(1, 4), torch.tensor([[0.0, 1.0, 0.3, 0.0]]))
     tensor(0.2500)
@@ -24,16 +34,31 @@ def sample_loss(negative_logits: Tensor, targets: Tensor, valid: Tensor | None =
     _check_same_shape(negative_logits=negative_logits, targets=targets)
     top, answer = targets.max(dim=1, keepdim=True)
     counted = _restrict(~(top[:, 0] <= 0), valid)  # not `top > 0`, which would hide a NaN target
-    probabilities = _widen(negative_logits).where(counted[:, None], 0).softmax(dim=1)
-    return _mean_over(probabilities.gather(1, answer).masked_fill(top.isnan(), math.nan)[:, 0], counted)
+    allowed = None
+    if candidates is not None:
+        _check_same_shape(candidates=candidates, targets=targets)
+        allowed = (candidates != 0).scatter(1, answer, True)
+
+    def probability(logits: Tensor) -> Tensor:
+        logits = _widen(logits).where(counted[:, None], 0)
+        return (logits if allowed is None else logits.where(allowed, -math.inf)).softmax(dim=1).gather(1, answer)
+
+    values = probability(negative_logits)
+    if true_logits is not None:
+        _check_same_shape(true_logits=true_logits, targets=targets)
+        values = (values - probability(true_logits.detach())).relu()
+    return _mean_over(values.masked_fill(top.isnan(), math.nan)[:, 0], counted)
 
 
-def sequence_sample_loss(negative_logits: Tensor, labels: Tensor, valid: Tensor | None = None) -> Tensor:
+def sequence_sample_loss(
+    negative_logits: Tensor, labels: Tensor, valid: Tensor | None = None, *, true_logits: Tensor | None = None
+) -> Tensor:
     """The sample loss for a generated answer: its mean likelihood under mismatched pairs. This goes beyond the paper.
 
     `negative_logits` is [B, S, V] and `labels` [B, S], with -100 outside the answer and not yet shifted, as in
     transformers. The loss is the mean of Π_t softmax(negative_logits_i,t−1)[labels_i,t] over the rows that are `valid`
     ([B]) and have an answer, and 0 if there is none. For one-token answers it equals `sample_loss`.
+    `true_logits`, of the same shape and for the same labels, makes it a hinge as there.
 
     >>> sequence_sample_loss(torch.zeros(1, 3, 4), torch.tensor([[-100, 2, 1]]))
     tensor(0.0625)
@@ -43,13 +68,31 @@ def sequence_sample_loss(negative_logits: Tensor, labels: Tensor, valid: Tensor 
             "negative_logits must be [B, S, V] and labels [B, S], "
             f"got {list(negative_logits.shape)} and {list(labels.shape)}"
         )
+    if true_logits is not None and true_logits.shape != negative_logits.shape:
+        raise ValueError(f"true_logits must be {list(negative_logits.shape)}, got {list(true_logits.shape)}")
+    # Only the answer's positions are kept: a float32 copy of all [B, S, V] logits would take gigabytes.
     answer = labels[:, 1:] != IGNORED_LABEL
+    steps = (~answer).byte().argsort(dim=1, stable=True)[:, : int(answer.sum(dim=1).max()) if len(answer) else 0]
+    negative, true = (
+        None if x is None else x.take_along_dim(steps[..., None], 1) for x in (negative_logits, true_logits)
+    )
+    assert negative is not None
+    return likelihood_loss(negative, labels.gather(1, steps + 1), valid, true)
+
+
+def likelihood_loss(logits: Tensor, labels: Tensor, valid: Tensor | None, true_logits: Tensor | None) -> Tensor:
+    """`sequence_sample_loss` where step t predicts `labels[:, t]`. It does not wait for the device."""
+    answer = labels != IGNORED_LABEL
     counted = _restrict(answer.any(dim=1), valid)
-    # Only the answer's positions are widened: a float32 copy of all [B, S, V] logits would take gigabytes.
-    rows, steps = (answer & counted[:, None]).nonzero(as_tuple=True)
-    surprise = F.cross_entropy(_widen(negative_logits[rows, steps]), labels[rows, steps + 1].long(), reduction="none")
-    total = surprise.new_zeros(answer.shape).index_put((rows, steps), surprise).sum(dim=1)
-    return _mean_over((-total).exp(), counted)
+    used = answer & counted[:, None]
+
+    def likelihood(scores: Tensor) -> Tensor:
+        scores = _widen(scores.where(used[..., None], 0)).flatten(0, 1)
+        surprise = F.cross_entropy(scores, labels.long().where(used, IGNORED_LABEL).flatten(), reduction="none")
+        return (-surprise.view_as(labels).sum(dim=1)).exp()
+
+    values = likelihood(logits)
+    return _mean_over(values if true_logits is None else (values - likelihood(true_logits.detach())).relu(), counted)
 
 
 def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature: float = 1.0) -> Tensor:

@@ -1,15 +1,17 @@
 """Turning a batch into its image-negative and question-negative batches (Algorithm 1, line 13)."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from ..backbones import Adapter, adapter_for
-from ._pairs import fingerprint, negative_indices, partners_differing_in_both
-from ._sequences import SequenceBatch
+from .. import _checks, _later
+from ..backbones import Adapter, Pairs, adapter_for
+from ._known import SIDES, KnownAnswers
+from ._pairs import negative_indices, partners_among, partners_differing_in_both
+from ._targets import take_targets
 
 
 class Negative(NamedTuple):
@@ -30,6 +32,8 @@ def negative_batches(
     image_ids: Tensor | None = None,
     generator: torch.Generator | None = None,
     adapter: Adapter | None = None,
+    question_ids: Tensor | None = None,
+    known_answers: KnownAnswers | None = None,
 ) -> Negatives:
     """Mismatch the images and questions of `batch`, the keyword arguments of `model`. The batch is not changed.
 
@@ -37,7 +41,7 @@ def negative_batches(
     of row partner[i], drawn from the rows with another image. In `.question` it has the question of a row with another
     question and another image (a second question about its own image would be a true pair). Features, boxes and masks
     move together. Images and questions are compared by content; pass `image_ids` [B] if augmentation makes copies of
-    one image differ.
+    one image differ. With `known_answers`, the batch needs its labels.
 
     >>> from cibext.dvqa import UpDn
     >>> model = UpDn(vocab_size=9, num_answers=2, visual_dim=4, hidden_dim=4)
@@ -45,55 +49,64 @@ def negative_batches(
     >>> negative_batches(model, batch).question.batch["input_ids"].tolist()
     [[3, 4], [1, 2]]
     """
-    mixer = Mixer(adapter_for(model) if adapter is None else adapter, batch, image_ids)
-    return Negatives(mixer.image_negative(generator), mixer.question_negative(generator))
+    adapter, targets = adapter_for(model) if adapter is None else adapter, None
+    if known_answers is not None:
+        rest = dict(batch)
+        targets = take_targets(adapter, rest.pop("labels", None), rest)
+    mixer = Mixer(adapter, batch, {"image_ids": image_ids, "question_ids": question_ids}, known_answers, targets)
+    draws = {side: mixer.draw(side, generator) for side in SIDES}
+    return Negatives(
+        *(Negative(mixer.pairing.recombine(Pairs(**{side: draws[side][0]})), *draws[side]) for side in SIDES)
+    )
 
 
 class Mixer:
-    """Draws either kind of negative from one batch."""
+    """Draws partners for either kind of negative from one batch."""
 
-    def __init__(self, adapter: Adapter, batch: Mapping[str, Any], image_ids: Tensor | None) -> None:
-        placeholders = getattr(adapter, "visual_token_ids", None)
-        self._rows = _RowBatch(batch, adapter) if placeholders is None else SequenceBatch(batch, placeholders)
-        self._questions = self._rows.question_hashes()
-        self._images = self._rows.image_hashes() if image_ids is None else image_ids
-        _checks.integers("the images" if image_ids is None else "image_ids", self._images, len(self._questions))
-        self._images = self._images.to(self._questions.device)
+    def __init__(
+        self,
+        adapter: Adapter,
+        batch: Mapping[str, Any],
+        given: Mapping[str, Tensor | None],
+        known: KnownAnswers | None,
+        targets: Tensor | None,
+    ) -> None:
+        self.pairing, self._known = adapter.pairing(batch), known
+        hashes = {"image": self.pairing.image_hashes, "question": self.pairing.question_hashes}
+        self._keys: dict[str, Tensor] = {}
+        questions = hashes["question"]()
+        for side in SIDES:
+            ids = given.get(f"{side}_ids")
+            if known is not None and known.by_id[side] != (ids is not None):
+                built, has = ("with", "lacks") if known.by_id[side] else ("without", "has")
+                raise ValueError(f"known_answers was built {built} {side}_ids, and this batch {has} them.")
+            keys = ids if ids is not None else questions if side == "question" else hashes[side]()
+            _checks.integers(f"the {side}s" if ids is None else f"{side}_ids", keys, len(questions))
+            self._keys[side] = keys.to(questions.device)
+        if known is None:
+            return
+        if targets is None:
+            raise ValueError("known_answers needs a batch with labels.")
+        if known.of_tokens != adapter.generative:
+            raise ValueError("Build known_answers with KnownAnswers.from_batches, for this model.")
+        self._answers = self.pairing.answer_hashes() if adapter.generative else targets.argmax(1)
+        self._unanswered = ~(targets >= 0 if adapter.generative else targets > 0).any(1).to(questions.device)
 
-    def image_negative(self, generator: torch.Generator | None) -> Negative:
-        index, valid = negative_indices(self._images, generator=generator)
-        return Negative(self._rows.recombine(image=index), index, valid)
-
-    def question_negative(self, generator: torch.Generator | None) -> Negative:
-        index, valid = partners_differing_in_both(self._images, self._questions, generator)
-        return Negative(self._rows.recombine(question=index), index, valid)
-
-
-class _RowBatch:
-    """A batch in which image and question are separate inputs with one row per sample."""
-
-    def __init__(self, batch: Mapping[str, Any], adapter: Adapter) -> None:
-        self._adapter = adapter
-        self._batch = adapter.recombine(batch)  # moves nothing, but gives each side of a packed batch its own mask
-
-    def image_hashes(self) -> Tensor:
-        return self._hashes("image", self._adapter.image_keys)
-
-    def question_hashes(self) -> Tensor:
-        return self._hashes("question", self._adapter.question_keys)
-
-    def recombine(self, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
-        return self._adapter.recombine(self._batch, image=image, question=question)
-
-    def _hashes(self, side: str, keys: tuple[str, ...]) -> Tensor:
-        values = {key: self._batch[key] for key in keys if self._batch.get(key) is not None}
-        if not values:
-            raise ValueError(f"The batch has no {side}: expected some of {keys}, got {tuple(self._batch)}.")
-        rows = max(map(len, values.values()))
-        values = {key: value for key, value in values.items() if len(value) == rows}  # a single row is shared by all
-        real = next((value != 0 for key, value in values.items() if "mask" in key and value.dim() == 2), None)
-        hashes = [
-            fingerprint(value, real if real is not None and value.shape[:2] == real.shape else None)
-            for value in values.values()
-        ]
-        return fingerprint(torch.stack(hashes, dim=1))
+    def draw(self, side: str, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """Each row's partner, and whether it has one."""
+        images, questions = self._keys["image"], self._keys["question"]
+        if self._known is None:
+            if side == "image":
+                return negative_indices(images, generator=generator)
+            return partners_differing_in_both(images, questions, generator)
+        shares_answer = self._known.has(side, self._keys[side], self._answers)
+        if not torch.compiler.is_compiling():
+            message = (
+                f"known_answers does not know a training row's own {side} and answer, so it cannot spare its partners. "
+                f"Build it from the whole training set, with {side}_ids if augmentation or padding changes them."
+            )
+            _later.unless(
+                (shares_answer.diagonal() | self._unanswered).all(), lambda: warnings.warn(message, stacklevel=2)
+            )
+        allowed = (images[:, None] != images) & ~shares_answer
+        return partners_among(allowed if side == "image" else allowed & (questions[:, None] != questions), generator)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_callback import PrinterCallback
 
-from cibext._trainer_log import MeanLog
+from cibext._trainers import MeanLog
 from cibext.backbones import attach, find_handle
 from cibext.backbones.families import CLASSIFIERS
 from cibext.dvqa import DVQA

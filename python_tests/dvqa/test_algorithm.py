@@ -20,8 +20,8 @@ def build(family="updn"):
     """A model, its inputs and soft targets."""
     if family != "updn":
         model, batch = families.build(family)
-        del batch["labels"]
-        return model, batch, families.soft()
+        labels = batch.pop("labels")
+        return model, batch, families.soft() if family in CLASSIFIERS else labels
     torch.manual_seed(0)
     model = UpDn(vocab_size=40, num_answers=5, visual_dim=7, hidden_dim=16, word_dim=8, dropout_scale=0)
     return model, {"input_ids": families.ids(), "visual_feats": torch.randn(4, 5, 7)}, families.soft()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from cibext.dvqa import DVQA, negative_batches
+from cibext.dvqa import DVQA, negative_batches, sequence_sample_loss
 from python_tests.backbones import families
 
 IMAGE, WRAP, WHOLE, TILE, NEWLINE = families.IMAGE_TOKEN, 30, 31, 32, 35
@@ -135,3 +135,60 @@ def test_blip_scores_the_answer_without_its_padding():
     mixed = negative_batches(model, batch, generator=torch.Generator().manual_seed(1)).image.batch
     losses = torch.stack([model(**{key: value[row, None] for key, value in mixed.items()}).loss for row in range(4)])
     torch.testing.assert_close(plain.terms["negative_image"], (-2 * losses).exp().mean(), rtol=1e-4, atol=0)
+
+
+def unequal_batch(family):
+    """Images of unequal sizes, where the family's tiny model takes them."""
+    model, batch = families.build(family)
+    if family in ("qwen3", "idefics3"):
+        batch = collate(family, draw_images(family), QUESTIONS, side="left")
+    return model, batch
+
+
+@pytest.mark.parametrize("family", ["idefics3", "paligemma", *families.MORE_DECODERS])
+def test_loss_and_gradients_equal_those_of_whole_passes_on_the_rebuilt_batches(family):
+    model, batch = unequal_batch(family)
+    out = DVQA(model, tau=0, generator=torch.Generator().manual_seed(1))(**batch)
+    negatives = negative_batches(model, batch, generator=torch.Generator().manual_seed(1))
+    image, question = (sequence_sample_loss(model(**n.batch).logits, n.batch["labels"]) for n in negatives)
+    torch.testing.assert_close(out.terms["sample"], image + 0.7 * question, rtol=1e-4, atol=0)
+    expected = families.gradients(model, image + 0.7 * question)
+    families.assert_same(families.gradients(model, out.terms["sample"]), expected, rtol=1e-3)
+
+
+def tiles(counts, between=()):
+    """Four rows with that many tiles of two placeholders, and a number that names each tile."""
+    images = [
+        ([token for _ in range(n) for token in (*between, IMAGE, IMAGE)][len(between) :], torch.zeros(1), None)
+        for n in counts
+    ]
+    owners = torch.arange(4).repeat_interleave(torch.tensor(counts))
+    return collate("llava", images, QUESTIONS), 10.0 * owners + torch.cat([torch.arange(n) for n in counts])
+
+
+@pytest.mark.parametrize("layout", ["adjacent tiles", "named tiles", "crops", "one strip"])
+def test_image_inputs_move_with_their_rows_however_a_processor_stacks_them(layout):
+    def inputs(counts, order):
+        batch, names = tiles(counts, () if layout == "adjacent tiles" else (NEWLINE,))
+        names = names % 10 + 10 * torch.tensor(order).repeat_interleave(torch.tensor(counts))
+        extra = {"pixel_values": names[:, None].expand(-1, 3)}
+        if layout == "named tiles":  # LFM2-VL
+            extra["spatial_shapes"] = names.long()[:, None].expand(-1, 2)
+        elif layout == "crops":  # Molmo 2
+            extra |= {"image_num_crops": torch.tensor(counts), "image_token_pooling": names.long().repeat_interleave(2)}
+        elif layout == "one strip":  # MiniCPM-V
+            sizes = torch.stack([1 + names.long() // 10, torch.full_like(names, 2).long()], 1)
+            extra = {
+                "pixel_values": names.repeat_interleave(3 * sizes.prod(1)).view(1, 1, 1, -1),
+                "target_sizes": sizes,
+            }
+        return batch | extra
+
+    model, counts = families.build("llava")[0], [3, 1, 2, 1]
+    for seed in range(3):
+        negative = negative_batches(
+            model, inputs(counts, [0, 1, 2, 3]), generator=torch.Generator().manual_seed(seed)
+        ).image
+        order = negative.partner.tolist()
+        assert negative.valid.all()
+        torch.testing.assert_close(negative.batch, inputs([counts[row] for row in order], order), atol=0, rtol=0)

@@ -3,9 +3,10 @@ import copy
 import pytest
 import torch
 
+from cibext._hashing import fingerprint
 from cibext.backbones import adapter_for
 from cibext.dvqa import UpDn, negative_batches, negative_indices
-from cibext.dvqa._pairs import fingerprint, partners_differing_in_both
+from cibext.dvqa._pairs import partners_differing_in_both
 from python_tests.backbones import families
 
 

@@ -7,6 +7,7 @@ from transformers import Trainer, TrainingArguments
 import cibext
 from cibext.dvqa import DVQA
 from python_tests.backbones.families import gradients
+from python_tests.backbones.test_stacks import enable_checkpointing
 from python_tests.ranks import on_two_ranks
 
 from .test_algorithm import build
@@ -21,11 +22,11 @@ def rank_gradients(module, dvqa, rank, epoch, batch, targets):
 
 
 def run_rank(rank):
-    for family in ("updn", "lxmert"):
+    for family in ("updn", "lxmert", "blip", "llava"):
         model, batch, targets = build(family)
         cibext.attach(model, beta=0.1)
         dvqa = DVQA(model, tau=2)
-        wrapped = torch.nn.parallel.DistributedDataParallel(dvqa, find_unused_parameters=family == "lxmert")
+        wrapped = torch.nn.parallel.DistributedDataParallel(dvqa, find_unused_parameters=family != "updn")
         twin = DVQA(build(family)[0], tau=2)
         cibext.attach(twin.model, beta=0.1)
         for epoch in range(4):
@@ -95,11 +96,13 @@ def test_compiled_equals_eager_across_tau(family):
     torch.compiler.reset()
 
 
-def test_activation_checkpointing_changes_no_gradient():
-    model, batch, targets = build("vilt")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["vilt", "blip", "idefics3"])
+def test_activation_checkpointing_changes_no_gradient(family, reentrant):
+    model, batch, targets = build(family)
     dvqa = DVQA(model, tau=0)
     expected = rank_gradients(dvqa, dvqa, 0, 0, batch, targets)
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    enable_checkpointing(model, reentrant)
     torch.testing.assert_close(rank_gradients(dvqa, dvqa, 0, 0, batch, targets), expected)
 
 

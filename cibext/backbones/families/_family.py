@@ -103,3 +103,8 @@ def prefix(model: Any, name: str) -> str:
 def text_length(batch: Any) -> int:
     ids = batch.get("input_ids")
     return (batch["inputs_embeds"] if ids is None else ids).shape[1]
+
+
+def has_stock_forward(module: nn.Module, class_name: str) -> bool:
+    """False for a user's subclass with a `forward` of its own, which `fuse` would leave out."""
+    return type(module).forward.__qualname__ == f"{class_name}.forward"

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._torch import unwrap
 from .._adapter import IGNORED, Adapter, Batch, Seen
 from .._probes import Site
-from ._family import Family
+from ._family import Family, has_stock_forward
 
 
 class BlipAdapter(Adapter):
@@ -27,6 +28,22 @@ class BlipAdapter(Adapter):
         }
         self.head = {"joint": Site("text_encoder"), "scores": Site("text_decoder.cls")}
         self._pad_token_id = model.config.text_config.pad_token_id
+        if has_stock_forward(model, "BlipForQuestionAnswering"):
+            self.encodings = {"visual": Site("text_encoder", "encoder_hidden_states", input=True)}
+
+    def fuse(self, model: nn.Module, encoded: Seen, batch: Batch, image: Tensor, question: Tensor) -> Tensor:
+        core: Any = unwrap(model)
+        mask = batch.get("attention_mask")
+        mask = None if mask is None else mask[question]
+        asked = core.text_encoder(batch["input_ids"][question], mask, encoder_hidden_states=encoded["visual"][image])[0]
+        answers = batch["labels"] if batch.get("decoder_input_ids") is None else batch["decoder_input_ids"]
+        return core.text_decoder(
+            input_ids=answers,
+            attention_mask=batch.get("decoder_attention_mask"),
+            encoder_hidden_states=asked,
+            encoder_attention_mask=mask,
+            use_cache=False,
+        )[0]
 
     def answer_labels(self, batch: Batch) -> Tensor:
         labels, mask = batch["labels"], batch.get("decoder_attention_mask")  # BLIP's labels keep their padding

@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from .._adapter import Adapter
+import torch
+from torch import Tensor, nn
+
+from ..._torch import unwrap
+from .._adapter import Adapter, Batch, Seen
 from .._probes import Site
-from ._family import TEXT_KEYS, Classifier, Config, Family, Inputs, Padded, prefix
+from ._family import TEXT_KEYS, Classifier, Config, Family, Inputs, Padded, has_stock_forward, prefix
 
 
 class LxmertAdapter(Adapter):
@@ -29,6 +33,25 @@ class LxmertAdapter(Adapter):
         if hasattr(model, "answer_head"):
             self.head = {"joint": Site("answer_head", input=True), "scores": Site("answer_head")}
             self.num_answers = model.num_qa_labels
+            stock = has_stock_forward(model, "LxmertForQuestionAnswering")
+            if stock and has_stock_forward(model.lxmert, "LxmertModel") and config.x_layers:
+                first = "lxmert.encoder.x_layers.0"
+                self.encodings = {"text": Site(first, 0, input=True), "visual": Site(first, 2, input=True)}
+
+    def fuse(self, model: nn.Module, encoded: Seen, batch: Batch, image: Tensor, question: Tensor) -> Tensor:
+        core: Any = unwrap(model)
+        text, visual = encoded["text"][question], encoded["visual"][image]
+        text_mask = _additive(batch.get("attention_mask"), question, core.dtype)
+        visual_mask = _additive(batch.get("visual_attention_mask"), image, core.dtype)
+        for layer in core.lxmert.encoder.x_layers:
+            text, visual = layer(text, text_mask, visual, visual_mask)[:2]
+        return core.answer_head(core.lxmert.pooler(text))
+
+
+def _additive(mask: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if mask is None:
+        return None
+    return (1 - mask.expand(len(rows), -1)[rows, None, None].to(dtype)) * torch.finfo(dtype).min
 
 
 class LxmertClassifier(Classifier):

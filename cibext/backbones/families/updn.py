@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._adapter import Adapter, Batch, Features, Seen, Tokens
 from .._probes import Site
-from ._family import OWN_MODELS, Classifier, Config, Family, Inputs, Padded
+from ._family import OWN_MODELS, Classifier, Config, Family, Inputs, Padded, has_stock_forward
 
 
 class UpDnAdapter(Adapter):
@@ -23,6 +23,12 @@ class UpDnAdapter(Adapter):
         self.taps = {"embedding": {"visual": Site("gv_att_1.v_proj"), "text": Site("w_emb")}}
         self.head = {"joint": Site("normal", input=True), "scores": Site("classifier")}
         self._pad_token_id = model.pad_token_id
+        if has_stock_forward(model, "UpDn"):
+            self.encodings = {name: Site(name) for name in ("q_emb", "gv_att_1.v_proj", "gv_att_2.v_proj")}
+
+    def fuse(self, model: nn.Module, encoded: Seen, batch: Batch, image: Tensor, question: Tensor) -> Tensor:
+        parts = encoded["q_emb"][question], encoded["gv_att_1.v_proj"][image], encoded["gv_att_2.v_proj"][image]
+        return model(**self.recombine(batch, image=image, question=question), encoded=parts).logits
 
     def tokens(self, seen: Seen, batch: Batch) -> Tokens:
         words = batch["input_ids"] != self._pad_token_id

@@ -41,8 +41,9 @@ class _Attention(nn.Module):
         self.nonlinear = _block(hidden_dim, hidden_dim, dropout)
         self.linear = NormedLinear(hidden_dim, 1)
 
-    def forward(self, regions: Tensor, question: Tensor, real: Tensor | None) -> Tensor:
-        scores = self.linear(self.nonlinear(self.v_proj(regions) * self.q_proj(question)[:, None]))[..., 0]
+    def forward(self, regions: Tensor, question: Tensor, real: Tensor | None, keys: Tensor | None = None) -> Tensor:
+        keys = self.v_proj(regions) if keys is None else keys
+        scores = self.linear(self.nonlinear(keys * self.q_proj(question)[:, None]))[..., 0]
         if real is not None:
             scores = scores.masked_fill(~real, torch.finfo(scores.dtype).min)
         return scores.softmax(dim=1)
@@ -108,7 +109,12 @@ class UpDn(nn.Module):
         self.classifier = _block(hidden_dim, 2 * hidden_dim, 0.5 * dropout_scale, head)
 
     def forward(
-        self, input_ids: Tensor, visual_feats: Tensor, visual_attention_mask: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        visual_feats: Tensor,
+        visual_attention_mask: Tensor | None = None,
+        *,
+        encoded: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> UpDnOutput:
         if (
             input_ids.dim() != 2
@@ -128,8 +134,10 @@ class UpDn(nn.Module):
                 )
             real = visual_attention_mask != 0
             visual_feats = visual_feats.where(real[..., None], 0)  # padding may hold NaN
-        question = self.q_emb(self.w_emb(input_ids))
-        attention = self.gv_att_1(visual_feats, question, real) + self.gv_att_2(visual_feats, question, real)
+        # D-VQA's negatives bring the question's state and both projections of the regions from the true pass.
+        question, first, second = encoded or (self.q_emb(self.w_emb(input_ids)), None, None)
+        attention = self.gv_att_1(visual_feats, question, real, first)
+        attention = attention + self.gv_att_2(visual_feats, question, real, second)
         vision = (attention[..., None] * visual_feats).sum(dim=1)
         joint = self.q_net(question) * self.gv_net(vision)
         return UpDnOutput(self.classifier(self.normal(joint)), question, vision, joint, attention)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from ...._torch import unwrap
 from ..._adapter import IGNORED, Adapter, Batch, Seen, Tokens
+from ..._pairing import Pairing
 from ..._probes import Site
+from ._pairing import SequencePairing, refusal
 from ._roles import RoleFinder
 from ._samples import Samples
 
@@ -59,6 +61,12 @@ class DecoderAdapter(Adapter):
             self.word_embeddings = names.get(words)
             if head is not None:
                 self.head = {"joint": Site(stack), "scores": Site(names[head])}
+        pixels = inspect.signature(type(model).forward).parameters.get("pixel_values")
+        if pixels is None or pixels.default is not pixels.empty:  # it can run without them
+            self.encodings = {
+                "sequence": self.taps["embedding"]["sequence"],
+                "deepstack": Site(stack, "deepstack_visual_embeds", input=True),
+            }
         self._roles = RoleFinder(self.visual_token_ids, _ids(config, ("audio_token_id",)))
 
     def _misfit(self, model: Any, decoder: nn.Module) -> str | None:
@@ -88,11 +96,17 @@ class DecoderAdapter(Adapter):
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
         raise ValueError(
             "A decoder VLM's image tiles, placeholders and question share one sequence, so swapping rows would "
-            "mis-pair them. Build the swapped batch with the model's processor."
+            "mis-pair them. Use cibext.dvqa.negative_batches, which rebuilds the rows."
         )
 
+    def pairing(self, batch: Batch) -> Pairing:
+        for key in ("input_ids", "labels"):
+            if not isinstance(batch.get(key), Tensor):
+                raise refusal(f"the batch has no '{key}' tensor")
+        return SequencePairing(self, batch, *self._roles.image_and_answer(batch))
+
     def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
-        visual, question, *_ = self._roles(batch)
+        visual, question = self._roles(batch)
         prompt = visual | question
         last = (prompt * torch.arange(prompt.shape[1], device=prompt.device)).argmax(1)
         return seen["joint"][torch.arange(len(last), device=last.device), last]

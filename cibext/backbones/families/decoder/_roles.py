@@ -27,8 +27,6 @@ _NO_TURN = (
 class Roles(NamedTuple):
     visual: Tensor  # [B, S]
     question: Tensor  # [B, S]
-    answer: Tensor  # [B, S]: supervised, and neither of the two
-    samples: Samples
 
 
 class RoleFinder:
@@ -69,7 +67,16 @@ class RoleFinder:
                     "including any answer.",
                     stacklevel=2,
                 )
-        return Roles(visual, question, supervised & text & ~question, samples)
+        return Roles(visual, question)
+
+    def image_and_answer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The answer is what has labels, less any prompt that the chat template shows."""
+        ids, mask = batch["input_ids"], batch.get("attention_mask")
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+        visual, answer = _among(ids, self._visual_ids) & real, (batch["labels"] != IGNORED) & real
+        if self._template is not None:
+            answer = answer & ~visual & ~self({**batch, "question_mask": None}).question
+        return visual, answer
 
     def _from_labels(self, ids: Tensor, samples: Samples, visual: Tensor, text: Tensor, supervised: Tensor) -> Tensor:
         so_far, count = samples.running(supervised), samples.total(supervised)

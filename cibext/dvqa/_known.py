@@ -1,0 +1,77 @@
+"""Which answers each image and each question has in the training set."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _checks
+from .._hashing import combine
+from ..backbones import Adapter, adapter_for
+from ._targets import take_targets
+
+SIDES = ("image", "question")
+
+
+class KnownAnswers:
+    """Pass it as `known_answers=`, and no row gets an image or a question that is known to have that row's answer.
+
+    Build it from the training set's ids, three `[N]` integer tensors with one entry for each sample and each of its
+    answers; every batch must then have the same `image_ids` and `question_ids`. Give equal questions one id. Or use
+    `from_batches`, which needs no ids, and is the way for generative models.
+
+    >>> known = KnownAnswers(torch.tensor([0, 0, 1]), torch.tensor([5, 6, 5]), answers=torch.tensor([2, 3, 2]))
+    >>> known.has("image", torch.tensor([0, 1]), torch.tensor([2, 3]))  # row: an answer; column: an image
+    tensor([[ True,  True],
+            [ True, False]])
+    """
+
+    def __init__(self, image_ids: Tensor, question_ids: Tensor, answers: Tensor) -> None:
+        _checks.integers("answers", answers)
+        if not len(answers):
+            raise ValueError("KnownAnswers needs at least one answer.")
+        self._tables: dict[str, Tensor] = {}
+        for side, ids in zip(SIDES, (image_ids, question_ids), strict=True):
+            _checks.integers(f"{side}_ids", ids, len(answers))
+            self._tables[side] = combine(ids, answers).unique()
+        self.by_id = dict.fromkeys(SIDES, True)  # False where a side is known by its content
+        self.of_tokens = False  # whether an answer is a hash of tokens rather than an index
+
+    @classmethod
+    def from_batches(
+        cls, model: nn.Module, batches: Iterable[Mapping[str, Any]], *, adapter: Adapter | None = None
+    ) -> "KnownAnswers":
+        """From one pass over the training batches, with their labels. The model is not run.
+
+        Images and questions are known by their content, or by `image_ids` and `question_ids` where batches have them.
+        Give `image_ids` if augmentation or padding makes copies of one image differ.
+        """
+        adapter = adapter_for(model) if adapter is None else adapter
+        parts, by_id = [], {}
+        for given in batches:
+            batch = {key: value for key, value in given.items() if key != "candidates"}
+            ids = {side: batch.pop(f"{side}_ids", None) for side in SIDES}
+            by_id = {side: value is not None for side, value in ids.items()}
+            targets = take_targets(adapter, batch.pop("labels", None), batch)
+            if targets is None:
+                raise ValueError("KnownAnswers.from_batches needs batches with labels.")
+            pairing = adapter.pairing(batch)
+            images = pairing.image_hashes() if ids["image"] is None else ids["image"]
+            questions = pairing.question_hashes() if ids["question"] is None else ids["question"]
+            if adapter.generative:
+                parts.append((images.cpu(), questions.cpu(), pairing.answer_hashes().cpu()))
+            else:
+                rows, answers = (targets > 0).cpu().nonzero(as_tuple=True)
+                parts.append((images.cpu()[rows], questions.cpu()[rows], answers))
+        if not parts:
+            raise ValueError("KnownAnswers.from_batches got no batch.")
+        known = cls(*(torch.cat(column) for column in zip(*parts, strict=True)))
+        known.by_id, known.of_tokens = by_id, adapter.generative
+        return known
+
+    def has(self, side: str, keys: Tensor, answers: Tensor) -> Tensor:
+        """`[i, j]` is true if the image or question `keys[j]` is known to have `answers[i]`."""
+        table = self._tables[side] = self._tables[side].to(keys.device)
+        pairs = combine(keys, answers.to(keys.device)[:, None])
+        return table[torch.searchsorted(table, pairs).clamp(max=len(table) - 1)] == pairs
