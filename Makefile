@@ -14,7 +14,7 @@ demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
 
 # One thread per worker: OpenMP teams that share cores spend their time waiting for each other.
 test: .venv/.built
-	PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+	PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q -rsfE -n auto --maxprocesses 8 --dist loadfile
 
 test-stacks: .venv/.built
 	$(BIN)/pip install --quiet deepspeed liger-kernel lightning

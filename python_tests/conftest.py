@@ -13,7 +13,7 @@ def shared_data():
     """The folder of public data sets and recorded outputs, which the repository does not hold."""
     folder = Path(os.environ.get("CIBEXT_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("no test data: set CIBEXT_TEST_DATA")
+        pytest.skip("needs the public data sets and recorded outputs: set CIBEXT_TEST_DATA to their folder")
     return folder
 
 

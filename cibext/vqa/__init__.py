@@ -1,9 +1,10 @@
 """Read VQA benchmarks, score predictions and open region features. Training is on the command line."""
 
-from cibext.vqa.answers import normalize_answer
-from cibext.vqa.features import open_features
-from cibext.vqa.metrics import score
-from cibext.vqa.readers import read_predictions, read_questions
-from cibext.vqa.records import Prediction, Question
+from cibext.vqa._data.predictions import read_predictions
+from cibext.vqa._data.questions import read_questions
+from cibext.vqa._data.records import Prediction, Question
+from cibext.vqa._features.sources import open_features
+from cibext.vqa._scoring.answers import normalize_answer
+from cibext.vqa._scoring.metrics import score
 
 __all__ = ["Prediction", "Question", "normalize_answer", "open_features", "read_predictions", "read_questions", "score"]

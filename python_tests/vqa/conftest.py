@@ -2,10 +2,13 @@ import json
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from PIL import Image
 
 from cibext.cli import main
-from cibext.vqa.store import Regions, write_store
+from cibext.vqa._features.regions import Regions
+from cibext.vqa._features.store import write_store
 
 from .files import write
 
@@ -39,7 +42,7 @@ class Toy:
             features = 3 * np.eye(6)[i % 3] + rng.normal(0, 0.1, (count, 6))
             regions.append((f"{i}.png", Regions(features, np.concatenate([corners, corners + 0.5], 1))))
             for kind, text, answer in ("color", "Color?", color), ("is", "Is it all red?", "no" if i % 3 else "yes"):
-                rows.append({"image": f"{i}.png", "question": text, "answer": answer})
+                rows.append({"id": len(rows), "image": f"{i}.png", "question": text, "answer": answer})
                 rows[-1] |= {"question_type": kind, "split": split}
         write_store(folder / "features", regions, source="toy")
         self.questions = write(folder / "questions.json", rows)
@@ -60,6 +63,36 @@ class Toy:
         output = run / "predictions.json"
         assert main(list(map(str, ["predict", *self.data, "--model", run, "--output", output, *options]))) == 0
         return json.loads(output.read_text())
+
+
+def save_network(folder, seed=0):
+    torch.manual_seed(seed)
+    transformers.ResNetModel(transformers.ResNetConfig(embedding_size=2, hidden_sizes=[4], depths=[1])).save_pretrained(
+        folder
+    )
+    write(folder / "preprocessor_config.json", {})
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit status, and returns what it printed."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        found = main(list(map(str, words)))
+        said = "".join(capsys.readouterr())
+        assert found == status, said
+        return said
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(toy, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    toy.train(run, "--epochs", 60, "--batch-size", 18, "--log-steps", 20, "--lr", 0.02)
+    return run
 
 
 @pytest.fixture(scope="session")

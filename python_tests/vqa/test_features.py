@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from cibext.cli import main
-from cibext.vqa import open_features, tsv
-from cibext.vqa.features import convert
-from cibext.vqa.images import ImageFolder
+from cibext.vqa import open_features
+from cibext.vqa._features import tsv
+from cibext.vqa._features.sources import convert
 
 from .files import regions, tsv_line, write
 
@@ -82,7 +82,7 @@ def test_memory_stays_flat_on_full_size_lines(tmp_path):
     np.testing.assert_array_equal(features[99].features, regions(0, 36, 2048)[0].astype(np.float16))
 
 
-def test_version_1_stores_stay_readable(tmp_path):
+def test_the_bytes_of_a_store(tmp_path):
     index = {"format": "cibext-features", "version": 1, "dim": 2, "dtype": "float16", "source": "x"}
     index |= {"images": ["a.jpg", "7"], "counts": [1, 2]}
     data = struct.pack("<4f2e", 0, 0, 1, 1, 1, 2) + struct.pack("<8f4e", 0, 0, 0.5, 1, 0.5, 0, 1, 1, 3, 4, 5, 6)
@@ -169,10 +169,17 @@ def test_grid_cells_and_their_boxes_cover_the_same_part_of_the_picture(tmp_path,
     assert store["marked"].boxes[changed].tolist() == [[0.5, 0, 1, 0.5]]
 
 
-def test_sixteen_bit_and_broken_pictures(tmp_path):
-    Image.fromarray(np.array([[0, 2000, 4000]], np.uint16)).save(tmp_path / "a.png")
-    (tmp_path / "b.jpg").write_text("not a picture")
-    folder = ImageFolder([tmp_path])
-    assert np.asarray(folder.read(0))[0, :, 0].tolist() == [0, 127, 255]
-    with pytest.raises(ValueError, match=r"b\.jpg is not a readable picture"):
-        folder.read(1)
+@pytest.mark.parametrize(("boxes", "confident", "kept"), [(30, 15, 15), (30, 2, 10), (120, 110, 100), (4, 0, 4)])
+def test_uniters_files_keep_the_confident_boxes(tmp_path, boxes, confident, kept):
+    confidence = np.concatenate([np.linspace(0.9, 0.21, confident), np.linspace(0.2, 0, boxes - confident)])
+    features = np.arange(boxes, dtype="f4")[::-1, None]
+    np.savez(tmp_path / "1.npz", features=features, norm_bb=np.zeros((boxes, 6)), conf=confidence[::-1])
+    assert open_features(tmp_path)[1].features.ravel().tolist() == list(range(kept))[::-1]
+
+
+def test_convert_keeps_images_whose_names_only_look_alike(tmp_path):
+    names = ["7.jpg", "7.png", "007.jpg"]
+    (tmp_path / "f.tsv").write_text("".join(tsv_line(name, *regions(seed)) for seed, name in enumerate(names)))
+    convert([tmp_path / "f.tsv"], tmp_path / "s")
+    for seed, name in enumerate(names):
+        assert_holds(open_features(tmp_path / "s"), name, seed)

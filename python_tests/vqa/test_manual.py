@@ -10,7 +10,7 @@ import pytest
 
 import cibext
 from cibext.cli import main
-from cibext.vqa import demo
+from cibext.vqa._commands import demo
 
 from .conftest import CONFIGS
 from .files import answered, asked, regions, tsv_line, write
@@ -48,7 +48,7 @@ def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
     assert main(["demo", "--epochs", "1", "--output", "demo"]) == 0
     out, err = capsys.readouterr()
     assert cibext.build_info()["cpu_isa"] in out and "100%" in err
-    assert all(f"\n{term} " in out for term in demo.TERMS) and "% of 80 questions" in out
+    assert all(f"\n{term} " in out for term in demo._TERMS) and "% of 80 questions" in out
 
     assert "80 questions of split test" in run_commands("vqa.md", capsys)
     assert run_commands("vqa-pictures.md", capsys).count("wrote ") == len(list(Path().glob("*.png"))) == 5

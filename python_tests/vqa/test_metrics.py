@@ -3,12 +3,14 @@ import json
 import random
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from cibext.cli import main
 from cibext.vqa import Prediction, Question, normalize_answer, read_predictions, read_questions, score
-from cibext.vqa.answers import soft_targets
+from cibext.vqa._scoring import matching
+from cibext.vqa._training.targets import listed_spelling, read_answers, soft_targets, sparse_targets
 
 from .files import answered, asked, write
 
@@ -64,7 +66,7 @@ def test_normalisation_has_the_evaluators_quirks():
 def test_accuracy_equals_the_literal_leave_one_out_mean():
     rng = random.Random(0)
     for _ in range(200):
-        humans = rng.choices("xyz", k=rng.randint(2, 12))
+        humans = rng.choices("xyz", k=rng.randint(4, 12))
         literal = [min(1, (humans[:i] + humans[i + 1 :]).count("x") / 3) for i in range(len(humans))]
         questions = [question(1, humans)]
         assert score(questions, predicted(questions, "x"))["accuracy"] == pytest.approx(
@@ -77,12 +79,66 @@ def test_the_default_metric_follows_the_data():
     assert score(single, predicted(single, ["left lung "]))["accuracy"] == 100
     assert score(soft, predicted(soft, ["cat"]))["accuracy"] == 60
     for questions, metric, message in (
-        ([*single, question(2)], None, "choose --metric"),
         (soft, "official", "no human answers"),
         ([question(1, ())], None, "no answer to score against"),
     ):
         with pytest.raises(ValueError, match=message):
             score(questions, predicted(questions, "a" * len(questions)), metric=metric)
+
+
+@pytest.mark.parametrize("metric", [None, "official", "normalized", "dvqa", "exact"])
+def test_few_answers_equal_numbers_and_equal_text_score_in_full(metric):
+    right = [(["sofa"], "sofa"), (["sofa", "couch"], "couch"), (["sofa"] * 3, "sofa"), ("sofa", "sofa")]
+    for gold, answer in ("3.0", "3"), ("0.50", ".5"), ("1000", "1,000"), ("cafe\u0301", "caf\u00e9"):
+        right += [([gold], answer), (gold, answer)]
+    wrong = [
+        (["sofa", "couch"], "bed"),
+        (["30"], "3"),
+        (["3.5"], "35"),
+        (["007"], "7"),
+        (["A"], ""),
+        (["-3"], "3"),
+        (["1.10.0"], "1.1"),
+    ]
+    questions = [question(i, gold) for i, (gold, _) in enumerate(right + wrong)]
+    result = score(questions, predicted(questions, [a for _, a in right + wrong]), metric=metric, per_question=True)
+    assert [row["accuracy"] for row in result["per_question"]] == [100] * len(right) + [0] * len(wrong)
+
+
+def test_points_lost_to_spelling_are_named(tmp_path, cli):
+    for answers in ["no"], ["no"] * 10:
+        flags = ["--annotations", write(tmp_path / "a.json", [asked(1, 1, answers=answers)]), "--predictions"]
+        said = cli("score", *flags, results(tmp_path / "p.json", (1, " No.")))
+        assert "accuracy    0.00" in said and "--metric normalized gives 100.00" in said
+        assert "accuracy  100.00" in cli("score", *flags, tmp_path / "p.json", "--metric", "normalized")
+        assert "normalized" not in cli("score", *flags, results(tmp_path / "p.json", (1, "yes")))
+
+
+def test_question_types_come_from_the_first_words_where_the_data_has_none():
+    texts = ["How many cats?", "how  MANY, roughly?", "What's this?", "这是什么器官？"]
+    questions = [
+        *(question(i, text=text) for i, text in enumerate(texts)),
+        question(9, text="Why?", question_type="own"),
+    ]
+    types = score(questions, predicted(questions, ["yes", "no", "yes", "yes", "no"]))["per_question_type"]
+    assert types == {"how many": 50, "what's this": 100, "这 是": 100, "own": 0}
+
+
+def test_votes_meet_a_given_list_as_in_the_cib_authors_code(sample):
+    folder, questions = sample
+    answers = read_answers(folder / "trainval_label2ans.json")
+    index = {answer: i for i, answer in enumerate(answers)}
+    votes = [Counter(map(normalize_answer, q.answers)) for q in questions]
+    theirs = [{index[answer]: min(1, 0.3 * n) for answer, n in row.items() if answer in index} for row in votes]
+    assert sparse_targets(questions, answers, listed_spelling(answers, questions)) == theirs
+    assert sum(a != b for a, b in zip(sparse_targets(questions, answers), theirs, strict=True)) == 140
+
+
+def test_a_given_list_keeps_its_own_spelling():
+    answers, questions = ["2", "T-Shirt", "none", "0"], [question(1, ["two", "2", "t shirt", "none"])]
+    assert sparse_targets(questions, answers, listed_spelling(answers, questions)) == [{0: 0.6, 1: 0.3, 2: 0.3}]
+    questions = [question(1, ["2.0"])]
+    assert sparse_targets(questions, answers, listed_spelling(answers, questions)) == [{0: 1}]
 
 
 def test_soft_targets():
@@ -147,6 +203,14 @@ def test_p2_pairs_and_merged_groups(tmp_path, capsys):
     assert result["consensus_per_perturbation"] == {"ant": {"1": 50, "2": 0}, "syn": {"1": 100, "2": 100}}
     assert "CS(2)" in table
 
+    originals = [answered(i, 1, a, original_id=i, perturbation="original") for i, a in ((1, "yes"), (2, "no"))]
+    combined, _ = run_score(
+        capsys,
+        annotations=write(tmp_path / "a.json", {"annotations": originals + perturbed}),
+        predictions=results(tmp_path / "p.json", *((id_, "yes") for id_ in (1, 2, 10, 11))),
+    )
+    assert combined == result | {"questions": 4}
+
 
 @pytest.mark.parametrize(
     ("benchmark_name", "truth", "guesses", "kinds", "not_both"),
@@ -179,6 +243,21 @@ def test_a_repeated_question_id_needs_the_image():
     assert score(questions, joined)["accuracy"] == 50
 
 
+@pytest.mark.parametrize("same", ["question_id", "image_id", "both"])
+def test_matching_looks_at_each_question_a_few_times_whatever_repeats(monkeypatch, same):
+    calls, identity = [], matching.identity
+    monkeypatch.setattr(matching, "identity", lambda name: calls.append(name) or identity(name))
+    questions = [
+        question(i * (same == "image_id"), str(i), f"case{i * (same == 'question_id')}/source.jpg", text=f"q{i}")
+        for i in range(300)
+    ]
+    rows = [
+        Prediction(question_id=q.question_id, image_id=q.image_id, text=q.text, answer=q.answers[0]) for q in questions
+    ]
+    assert score(questions, rows[::-1])["accuracy"] == 100
+    assert len(calls) <= 5 * len(questions)
+
+
 def test_vqa_ce_subsets(tmp_path, capsys):
     result, _ = run_score(
         capsys,
@@ -201,6 +280,6 @@ def test_vqa_rad_is_scored_on_the_split_that_was_predicted(shared_data, tmp_path
 def test_scoring_needs_no_optional_package(tmp_path):
     arguments = ["score", "--annotations", str(write(tmp_path / "a.json", [answered(1, 1, "yes")]))]
     arguments += ["--predictions", str(results(tmp_path / "p.json", (1, "yes")))]
-    blocked = ["accelerate", "h5py", "matplotlib", "PIL", "sklearn", "tqdm", "transformers"]
+    blocked = ["accelerate", "h5py", "matplotlib", "PIL", "pyarrow", "datasets", "sklearn", "tqdm", "transformers"]
     code = f"import sys; sys.modules |= dict.fromkeys({blocked}); from cibext.cli import main; exit(main({arguments}))"
     assert "100.00" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout

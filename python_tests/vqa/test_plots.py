@@ -3,7 +3,7 @@ import pytest
 from matplotlib.colors import to_hex
 from PIL import Image
 
-from cibext.vqa import plots
+from cibext.vqa._audit import plots
 
 AWKWARD = r"_cost $\nonsense{$"
 

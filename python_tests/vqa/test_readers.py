@@ -1,10 +1,12 @@
+import csv
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from cibext.vqa import read_predictions, read_questions, rows
-from cibext.vqa.records import ImageIndex, image_key
+from cibext.vqa import read_predictions, read_questions
+from cibext.vqa._data import rows
 
 from .files import answered, asked, write
 
@@ -54,6 +56,7 @@ def test_lxmert_targets_and_the_cib_variants(tmp_path):
 
 
 CLEAN = [(0, "a.jpg", "Red, or blue?", ("red",)), (1, "b.jpg", "How many?", ("2",))]
+ROWS = [{"image": image, "question": text, "answer": answer} for _, image, text, (answer,) in CLEAN]
 
 
 @pytest.mark.parametrize(
@@ -64,13 +67,25 @@ CLEAN = [(0, "a.jpg", "Red, or blue?", ("red",)), (1, "b.jpg", "How many?", ("2"
             "d.CSV",
             "\ufeffMy data\r\n\r\nAnswer; Question ;IMAGE;\r\nred;Red, or blue?;a.jpg;\r\n;;;\r\n2;How many?;b.jpg;",
         ),
-        ("d.tsv", "image\tquestion\tanswer\na.jpg\tRed, or blue?\tred\nb.jpg\tHow many?\t2\n"),
+        (
+            "title.csv",
+            'Question,Answer v2\nimage,question,answer,notes\na.jpg,"Red, or blue?",red,\nb.jpg,How many?,2,'
+            + "y" * 140_000,
+        ),
+        ("lines.json", "\n".join(map(json.dumps, ROWS))),
+        ("list.jsonl", json.dumps(ROWS, indent=1)),
+        ("wrapped.txt", json.dumps({"version": 1, "Data": ROWS})),
+        ("pandas.json", json.dumps({name: {"0": ROWS[0][name], "1": ROWS[1][name]} for name in ROWS[0]})),
+        ("columns.json", json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]})),
+        ("nan.json", json.dumps([row | {"id": float("nan"), "answers": []} for row in ROWS])),
+        ("d.txt", "image\tquestion\tanswer\na.jpg\tRed, or blue?\tred\nb.jpg\tHow many?\t2\n"),
         (
             "d.jsonl",
             '{"image": "a.jpg", "question": "Red, or blue?", "answers": ["red"]}\r\n\r\n'
             '{"Answer": 2, "Question": "How many?", "Image": "b.jpg"}',
         ),
     ],
+    ids=lambda value: value[:12],
 )
 def test_own_data_as_people_save_it(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
@@ -81,7 +96,7 @@ def test_own_data_as_people_save_it(tmp_path, name, text):
     ("name", "content", "message"),
     [
         ("d.csv", b"image,question,answer\na.jpg,Red, or blue?,red\n", r"d.csv, line 2: 4 cells under 3"),
-        ("d.csv", b'image,question,answer\na.jpg,"Red?,red\nb.jpg,Blue?,no\n', "unmatched quote"),
+        ("d.csv", b'image,question,answer\na.jpg,"Red?,red\nb.jpg,Blue?,no\n', "line 2: .*unmatched quote"),
         ("d.csv", b"image,question,answer\n,Red?,red\n", "line 2: no image"),
         ("d.csv", b"image,question,answer\na.jpg,Caf\xe9?,red\n", "not UTF-8"),
         ("d.csv", b"a.jpg,Red?,red\n", "no header row"),
@@ -91,7 +106,11 @@ def test_own_data_as_people_save_it(tmp_path, name, text):
         ("d.json", b" \n", "is empty"),
         ("d.json", b"[]", "holds no questions"),
         ("d.json", b"[1, 2]", "record 1: expected an object"),
-        ("d.json", b'{"images": []}', "expected a list of records"),
+        ("d.json", b'{"train": [], "test": []}', "expected a list of records.*train, test"),
+        ("d.json", b'{"1": {"image": "a", "question": "b"}, "1": {}}', "a question id occurs twice"),
+        ("d.json", json.dumps([asked(1, 2, Question="b")]).encode(), "two fields are named 'question'"),
+        ("d.csv", b'image,question,answers\na.jpg,Red?,"[red, blue]"\n', "line 2: .* not a readable list"),
+        ("d.parquet", b"PAR1 cut short", "not a whole Parquet"),
         ("d.json", b"[" * 200_000, "nested too deeply"),
         ("d.json", json.dumps([asked(1, 2), asked("1", 2)]).encode(), "record 2: question 1 on image 2 occurs twice"),
         ("d.json", json.dumps([asked(1.5, 2)]).encode(), "record 1: question_id must be a whole number"),
@@ -122,17 +141,58 @@ def test_oversized_and_mistaken_files_are_refused(tmp_path, monkeypatch):
         read_questions(path)
 
 
-def test_image_names_match_across_spellings_but_never_across_folders():
-    assert {image_key(n) for n in (42, "000042", "COCO_val2014_000000000042.jpg", "coco_train2014_42.jpg.npz")} == {
-        "42"
-    }
-    assert image_key(f"COCO_val2014_{EDITED}.jpg") == EDITED
-    index = ImageIndex(["train/1.jpg", "val/1.jpg", "a.jpg", "a.png", "train/b.jpg"], "here")
-    assert index.locate(["val\\1.jpg", "/data/train/1.jpg", "a.png", "b"]) == [1, 0, 3, 4]
-    with pytest.raises(ValueError, match="is there 2 times"):
-        index.find("1.jpg")
-    with pytest.raises(ValueError, match=r"lacks 1 of the 1 images asked for: val/b\.jpg"):
-        index.locate(["val/b.jpg"])
+@pytest.mark.parametrize("ids", [{}, {"question_id": 1}, {"qid": 1, "phrase_type": "freeform", "qid_linked_id": "x"}])
+@pytest.mark.parametrize("image", ["image", "image_id", "img_id"])
+@pytest.mark.parametrize("answer", [{}, {"answer": "a"}, {"answers": ["a"] * 10}, {"label": {"a": 1}}])
+def test_every_documented_column_is_kept_whatever_the_others_are_called(tmp_path, ids, image, answer):
+    row = {image: 2, "question": "q", "split": "Test", "group": 0, "question_type": "T", "answer_type": "A"}
+    (q,) = read_questions(write(tmp_path / "a.json", [row | ids | answer]))
+    assert (q.split, q.group, q.question_type, q.answer_type) == ("test", "0", "T", "A")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "answers"),
+    [
+        ("answers", '["red", "it\'s"]', ("red", "it's")),
+        ("answer", str(["red", "it's"]), ("red", "it's")),
+        ("answers", str(np.array(["red", "dark' 'red"] * 9)), ("red", "dark' 'red") * 9),
+        ("answers", str(np.array([{"answer": "a", "id": 1}, {"answer": 2}])), ("a", "2")),
+        ("answers", str(np.array([1.0, 2.5])), ("1", "2.5")),
+        ("answers", "red, blue", ("red, blue",)),
+        ("answer", "[0.1, 0.2]", ("[0.1, 0.2]",)),
+    ],
+    ids=range(7),
+)
+def test_lists_saved_into_a_cell_are_lists(tmp_path, column, cell, answers):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["image", "question", column], ["a.jpg", "What?", cell]])
+    assert read_questions(tmp_path / "a.csv")[0].answers == answers
+
+
+def test_quote_marks_never_join_rows_unsaid(tmp_path):
+    text = 'image\tquestion\tanswer\na\tIt says?\t"stop\nb\tSize?\t12"\nc\t"Stop" is where?\t"a ""b"""\n'
+    (tmp_path / "a.tsv").write_text(text)
+    found = [(q.text, *q.answers) for q in read_questions(tmp_path / "a.tsv")]
+    assert found == [("It says?", '"stop'), ("Size?", '12"'), ('"Stop" is where?', 'a "b"')]
+    (tmp_path / "a.tsv").write_text('image\tquestion\tanswer\na\tWhat?\t"two\nlines"\n')
+    assert read_questions(tmp_path / "a.tsv")[0].answers == ("two\nlines",)
+    (tmp_path / "a.csv").write_text('image,question,answer\na,It says?,"stop\nb,Size?,12"\n')
+    with pytest.warns(UserWarning, match="line 2: a quote mark joins the lines up to 3"):
+        read_questions(tmp_path / "a.csv")
+
+
+def test_columns_of_any_name(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,Photo,We asked,answer,Truth,Fold\n1,a,One?,x,y,A\n1,a,Two?,x,z,B\n")
+    columns = {"image": "photo", "question": "We asked", "answer": "Truth", "split": "Fold", "id": ""}
+    found = read_questions(path, columns=columns)
+    assert [(q.question_id, q.text, q.answers, q.split) for q in found] == [
+        (0, "One?", ("y",), "a"),
+        (1, "Two?", ("z",), "b"),
+    ]
+    with pytest.raises(ValueError, match="no column is named truht; there are id, photo"):
+        read_questions(path, columns=columns | {"answer": "Truht"})
+    with pytest.raises(ValueError, match=r"line 2: no image is named .* with image_column$"):
+        read_questions(path)
 
 
 def test_real_vqa_rad(shared_data):

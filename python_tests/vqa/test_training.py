@@ -1,11 +1,10 @@
 import inspect
 import json
+import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -17,12 +16,14 @@ import cibext
 from cibext.backbones.families import CLASSIFIERS, Padded
 from cibext.cli import main
 from cibext.dvqa import DVQA
-from cibext.vqa import models, read_questions, training
-from cibext.vqa.commands import train as train_command
-from cibext.vqa.inference import Predictor
+from cibext.vqa import read_questions
+from cibext.vqa._commands import train as train_command
+from cibext.vqa._training import runs, train, trainer
+from cibext.vqa._training.predict import Predictor
+from cibext.vqa._training.settings import Loading
 
 from .conftest import CONFIGS, ONE_LAYER
-from .files import answered, asked, write
+from .files import asked, write
 
 BOTH = ("--cib", "--beta", 0.01, "--hidden-dim", 8, "--dvqa", "--tau", 1)
 
@@ -52,9 +53,8 @@ def test_every_backbone_trains_and_answers_the_same_at_any_batch_size(toy, tmp_p
 
     joint = []
     for batch_size in 1, 6:  # padding of words, regions and pixels must not matter
-        args = Namespace(features=[toy.folder / "features"], images=[toy.folder / "images"], workers=0)
-        args.batch_size = batch_size
-        with Predictor(tmp_path, read_questions(toy.questions, split="test"), args) as predictor:
+        loading = Loading(features=[toy.folder / "features"], images=[toy.folder / "images"], batch_size=batch_size)
+        with Predictor(tmp_path, read_questions(toy.questions, split="test"), loading) as predictor:
             joint.append(predictor.joint_features())
             if backbone != "vilt":
                 attention = predictor.attention()
@@ -73,13 +73,6 @@ def test_box_encodings_of_the_original_models():
     assert vlbert["boxes"][0, [0, 3]].tolist() == [[0, 0, 1, 1, 3], [-2] * 5]
 
 
-@pytest.fixture(scope="module")
-def trained(toy, tmp_path_factory):
-    run = tmp_path_factory.mktemp("run")
-    toy.train(run, "--epochs", 60, "--batch-size", 18, "--log-steps", 20, "--lr", 0.02)
-    return run
-
-
 def test_a_trained_run_is_right_and_loads_without_cibext(toy, trained):
     assert [row["answer"] for row in toy.predict(trained)] == ["red", "yes", "lime", "no", "blue", "no"]
     model, report = transformers.LxmertForQuestionAnswering.from_pretrained(trained, output_loading_info=True)
@@ -92,6 +85,27 @@ def test_a_run_can_start_from_another(toy, trained, tmp_path):
     assert_same_weights(tmp_path, trained)
 
 
+@pytest.mark.parametrize("backbone", CLASSIFIERS)
+def test_a_finished_run_keeps_its_head_row_by_answer(toy, tmp_path, backbone):
+    def scores(run):
+        loading = Loading(features=[toy.folder / "features"], images=[toy.folder / "images"])
+        with Predictor(run, read_questions(toy.questions, split="test"), loading) as p:
+            rows = torch.tensor(p._each(lambda batch: p._adapter.run(p._model, batch).scores))
+        return dict(zip(p._answers, rows.T, strict=True))
+
+    answers = write(tmp_path / "answers.json", ["new", "Blue", "yes", "red", "no"])  # as many as before
+    toy.train(tmp_path / "first", "--epochs", 1, backbone=backbone)
+    # A step in training mode moves UpDn's batch statistics even at a rate of 0, so both take the same one.
+    again = ["--model", tmp_path / "first", "--lr", 0, "--epochs", 1, "--batch-size", 18]
+    toy.train(tmp_path / "same", *again, backbone=backbone)
+    toy.train(tmp_path / "other", *again, "--answers", answers, backbone=backbone)
+    first = {key: value for key, value in weights(tmp_path / "first").items() if not key.startswith("normal.")}
+    torch.testing.assert_close({key: weights(tmp_path / "same")[key] for key in first}, first, rtol=0, atol=0)
+    before, after = scores(tmp_path / "same"), scores(tmp_path / "other")
+    for answer in "Blue", "yes", "red", "no":
+        torch.testing.assert_close(after[answer], before[answer.lower()])
+
+
 def test_edited_images_are_predicted_with_their_image_id(toy, trained, tmp_path):
     questions = write(tmp_path / "q.json", {"questions": [asked(1, 9, "Color?"), asked(1, 10, "Color?")]})
     flags = ["--questions", questions, "--features", toy.folder / "features", "--output", tmp_path / "p.json"]
@@ -100,20 +114,6 @@ def test_edited_images_are_predicted_with_their_image_id(toy, trained, tmp_path)
         {"question_id": 1, "answer": "red", "image_id": 9},
         {"question_id": 1, "answer": "lime", "image_id": 10},
     ]
-
-
-def test_version_1_runs_stay_readable(toy, trained, tmp_path, capsys):
-    for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(trained / name, tmp_path)
-    run = {"format": "cibext-run", "version": 1, "backbone": "lxmert", "data": ""}
-    run["config"] = CONFIGS["lxmert"] | {"vocab_size": 11, "visual_feat_dim": 6, "num_qa_labels": 5}
-    run["answers"] = ["no", "red", "yes", "lime", "blue"]
-    run["settings"] = {"max_tokens": 20, "from_images": False, "cib": None, "dvqa": None}
-    write(tmp_path / "run.json", run)
-    assert toy.predict(tmp_path) == toy.predict(trained)
-    write(tmp_path / "run.json", run | {"version": 2})
-    assert main(toy.train_arguments(tmp_path)) == 2
-    assert "newer cibext" in capsys.readouterr().err
 
 
 class Stopped(BaseException):
@@ -130,11 +130,11 @@ def uninterrupted(toy, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "resumes_from"),
     [
-        (training._Trainer, "compute_loss", 1, None),  # before any checkpoint
-        (training._Trainer, "compute_loss", 6, 4),  # inside an epoch, after tau
-        (training._Trainer, "_save_rng_state", 4, 6),  # inside a checkpoint; the one before ends an epoch
-        (training._Checkpoints, "on_save", 2, 2),  # a checkpoint written but not yet marked
-        (training.RunFolder, "write_weights", 2, 9),  # inside the final files
+        (trainer._Trainer, "compute_loss", 1, None),  # before any checkpoint
+        (trainer._Trainer, "compute_loss", 6, 4),  # inside an epoch, after tau
+        (trainer._Trainer, "_save_rng_state", 4, 6),  # inside a checkpoint; the one before ends an epoch
+        (trainer._Checkpoints, "on_save", 2, 2),  # a checkpoint written but not yet marked
+        (runs.RunFolder, "write_weights", 2, 9),  # inside the final files
     ],
 )
 def test_a_stopped_run_resumes_to_the_same_weights(
@@ -169,7 +169,7 @@ def test_two_processes_killed_in_a_checkpoint_resume_to_one_processs_weights(toy
     script.write_text(
         "import os, signal, sys, pathlib\n"
         "from cibext.cli import main\n"
-        "from cibext.vqa.training import _Trainer\n"
+        "from cibext.vqa._training.trainer import _Trainer\n"
         "save = _Trainer._save_rng_state\n"
         "def die(self, folder):\n"
         "    if folder.endswith('-4'):\n"
@@ -235,35 +235,45 @@ def test_options_reach_the_losses(toy, tmp_path):
 
 def test_the_defaults_are_the_papers(monkeypatch, toy):
     seen = []
-    monkeypatch.setattr(training, "train", lambda questions, args: seen.append(args))
+    monkeypatch.setattr(train, "train", lambda questions, output, *told: seen.append(vars(told[0]) | vars(told[1])))
     main(["train", "--annotations", str(toy.questions), "--output", "unused", "--dvqa"])
     paper = {"lr": 2e-5, "warmup_steps": 1000, "schedule": "linear", "batch_size": 64, "epochs": 10, "max_tokens": 20}
-    assert vars(seen[0]) | paper | {"dvqa": {"tau": 6}, "cib": None} == vars(seen[0])
-
-
-def test_pictures_become_grid_features_once(toy, tmp_path, capsys):
-    network = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=2, hidden_sizes=[4], depths=[1]))
-    network.save_pretrained(tmp_path / "net")
-    write(tmp_path / "net" / "preprocessor_config.json", {})
-    annotations = write(tmp_path / "a.json", [answered(i, i, ["red"] * 8 + ["pink"] * 2) for i in range(4)])
-    questions = write(tmp_path / "q.json", [asked(i, i) for i in range(4)])
-    data = ["--annotations", annotations, "--questions", questions, "--images", toy.folder / "images"]
-    flags = ["--backbone", "uniter", "--config", toy.folder / "uniter.json", "--network", tmp_path / "net", "--grid", 2]
-    for extracts in True, False:
-        assert main(["train", *map(str, [*data, *flags, "--epochs", 1, "--output", tmp_path / "run"])]) == 0
-        assert ("grid features" in capsys.readouterr().err) == extracts
-    assert main(["predict", *map(str, [*data, "--model", tmp_path / "run", "--output", tmp_path / "p.json"])]) == 0
-    assert [row["answer"] for row in json.loads((tmp_path / "p.json").read_text())] == ["red"] * 4
+    assert seen[0] | paper | {"dvqa": {"tau": 6}, "cib": None} == seen[0]
 
 
 @pytest.mark.parametrize("backbone", ["lxmert", "visualbert", "uniter", "vilbert"])
-def test_a_text_encoder_starts_the_text_side(toy, trained, tmp_path, backbone):
-    bert = transformers.BertModel(transformers.BertConfig(vocab_size=11, **ONE_LAYER))
-    bert.save_pretrained(tmp_path / "bert")
+def test_a_text_encoder_starts_the_text_side(toy, trained, tmp_path, monkeypatch, caplog, backbone):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    saved = transformers.BertForPreTraining(transformers.BertConfig(vocab_size=11, **ONE_LAYER))
+    saved.save_pretrained(tmp_path / "bert")
+    bert = saved.bert
     toy.train(tmp_path / "run", "--model", tmp_path / "bert", "--tokenizer", trained, "--lr", 0, backbone=backbone)
-    prefix, state = models._TEXT_ENCODERS[backbone], weights(tmp_path / "run")
+    prefix, state = CLASSIFIERS[backbone].text_encoder, weights(tmp_path / "run")
+    assert "REPORT" not in caplog.text
     for key, value in bert.state_dict().items():
         assert key.startswith("pooler") or torch.equal(state[f"{prefix}.{key}"], value), key
+
+
+def test_a_new_head_is_not_reported_but_other_random_weights_are(toy, trained, tmp_path, monkeypatch, caplog, cli):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    config = transformers.LxmertConfig(vocab_size=11, visual_feat_dim=6, **CONFIGS["lxmert"])
+    transformers.LxmertModel(config).save_pretrained(tmp_path / "base")
+    options = ["--model", tmp_path / "base", "--tokenizer", trained, "--epochs", 1]
+    assert "warning" not in cli(*toy.train_arguments(tmp_path / "a", *options))
+    deeper = write(tmp_path / "c.json", {"l_layers": 2})
+    assert "such as lxmert.encoder.layer.1." in cli(*toy.train_arguments(tmp_path / "b", *options, "--config", deeper))
+    assert "REPORT" not in caplog.text
+
+
+def test_train_says_what_it_leaves_out_and_where_the_model_is(toy, tmp_path, cli):
+    splits = ["train", "Train ", "", "trian", "test", "test"]
+    rows = [asked(i, i, answers=[split] * 10, split=split) for i, split in enumerate(splits)]
+    words = toy.train_arguments(tmp_path / "run", "--warmup-steps", 9)
+    words[words.index("--annotations") + 1] = write(tmp_path / "q.json", rows)
+    said = cli(*words)
+    assert "2 of split train. Left out: 2 of split test, 1 with no split, 1 of split trian" in said
+    assert "warm-up of 9 steps outlasts the run's 2" in said and f"the model is in {tmp_path / 'run'}\n" in said
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["answers"] == ["train"]
 
 
 def test_original_checkpoints_and_word_vectors(toy, tmp_path):
@@ -285,8 +295,8 @@ def test_original_checkpoints_and_word_vectors(toy, tmp_path):
         (["--beta", 1], "--beta would do nothing without --cib"),
         (["--no-vision-branch"], "--no-vision-branch would do nothing without --dvqa"),
         (["--accumulate", 3], "not a multiple"),
-        (["--split", "val"], "--split may be test, train, all"),
-        (["--min-answer-count", 99], "no answer occurs 99 times"),
+        (["--split", "val"], "(there are test, train, all); choose one with --split"),
+        (["--min-answer-count", 99], "no answer occurs 99 times; lower --min-answer-count"),
         (["--model", "./absent"], "no such file or folder"),
         (["--max-tokens", 40], "from 3 to 32"),
         (["--lr", 1e30, "--max-grad-norm", 0], "weights became NaN or infinite"),
@@ -295,16 +305,3 @@ def test_original_checkpoints_and_word_vectors(toy, tmp_path):
 def test_mistakes_get_one_clear_line(toy, tmp_path, capsys, options, message):
     assert main(toy.train_arguments(tmp_path, *options)) == 2
     assert message in capsys.readouterr().err
-
-
-def test_no_run_and_no_input_is_overwritten(toy, uninterrupted, capsys):
-    before = weights(uninterrupted)
-    assert main(toy.train_arguments(uninterrupted, *BOTH, "--lower", "mine", "--epochs", 4)) == 2
-    assert "epochs was 3, now 4" in capsys.readouterr().err
-    assert main(toy.train_arguments(uninterrupted, *BOTH, "--lower", "mine", "--epochs", 3, "--split", "all")) == 2
-    assert "the data differs" in capsys.readouterr().err
-    assert main(toy.train_arguments(toy.folder)) == 2
-    assert "holds other files" in capsys.readouterr().err
-    assert main(["predict", *map(str, [*toy.data, "--model", uninterrupted, "--output", toy.questions])]) == 2
-    assert "one of the inputs" in capsys.readouterr().err
-    torch.testing.assert_close(weights(uninterrupted), before)

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,7 +74,14 @@ class Classifier:
         settings = cls.config_class(**config)
         if source is None:
             return cls(settings)
-        return cls.from_pretrained(source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32)
+        model, report = cls.from_pretrained(
+            source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32, output_loading_info=True
+        )
+        # Only a new head is to be expected.
+        new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if new := sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key):
+            warnings.warn(f"{source} has no fitting weights for {len(new)} tensors, such as {new[0]}", stacklevel=1)
+        return model
 
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
         """A weight for each region: softmax(Z·Xᵀ/√d) over the embedded regions X (the CIB paper's section 3.5)."""

@@ -1,0 +1,126 @@
+"""Flags that several sub-commands share."""
+
+import math
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cibext.vqa._data.layouts import BENCHMARKS, COLUMNS
+from cibext.vqa._data.questions import read_questions, select_split, split_sizes
+from cibext.vqa._data.records import Question
+from cibext.vqa._messages import SettingError, say
+from cibext.vqa._training.settings import GRID, NETWORK, Loading
+
+T = TypeVar("T")
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def command(subparsers: Any, name: str, run: Callable[[Namespace], str | None], summary: str) -> ArgumentParser:
+    """`run` returns the line that the command ends with."""
+
+    def run_and_report(args: Namespace) -> None:
+        try:
+            if (last_line := run(args)) is not None:
+                say(last_line, result=True)
+        except SettingError as error:
+            raise ValueError(error.spelled(flag)) from None
+
+    parser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run_and_report)
+    return parser
+
+
+def typed(kind: type[T], args: Namespace, **values: Any) -> T:
+    """The dataclass `kind`, from the flags that have its fields' names."""
+    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in vars(args).items() if name in names} | values)
+
+
+def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
+    def finite_number(text: str) -> float:
+        value = kind(text)
+        if not (least <= value <= most and math.isfinite(value)):
+            limits = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+            raise ArgumentTypeError(f"must be {limits}, not {text}")
+        return value
+
+    return finite_number
+
+
+COUNT, WHOLE, AMOUNT = number(int, 1), number(int, 0), number(float, 0)
+
+
+def paths(parser: Any, flag: str, text: str, *, required: bool = False, metavar: str = "FILE") -> None:
+    parser.add_argument(
+        flag, type=Path, nargs="+", action="extend", default=[], required=required, metavar=metavar, help=text
+    )
+
+
+def question_flags(parser: ArgumentParser, default_split: str, *, need_annotations: bool = True) -> Any:
+    group = parser.add_argument_group("data")
+    paths(group, "--annotations", "files with the answers, or a whole set in one file", required=need_annotations)
+    paths(group, "--questions", "files with the questions, where the benchmark keeps them apart")
+    group.add_argument(
+        "--benchmark",
+        type=lambda name: name.lower().replace("_", "-"),
+        choices=BENCHMARKS,
+        metavar="NAME",
+        help=f"{', '.join(BENCHMARKS)} (default: recognised from the fields)",
+    )
+    group.add_argument("--split", help=f"a part of a file that holds several, or all (default: {default_split})")
+    columns = parser.add_argument_group('columns, where yours have other names ("" for none)')
+    for role in COLUMNS:
+        columns.add_argument(flag(f"{role}_column"), metavar="NAME")
+    return group
+
+
+def image_flags(group: Any) -> None:
+    paths(group, "--features", "feature stores, h5 files or folders of npz files", metavar="PATH")
+    paths(group, "--images", "folders of pictures, unless the data holds its own", metavar="FOLDER")
+
+
+def grid_flags(group: Any) -> None:
+    group.add_argument("--network", help=f"image model for grid features ({NETWORK})")
+    group.add_argument("--grid", type=number(int, 1, 32), help=f"cells along each side ({GRID})")
+
+
+def loader_flags(group: Any, batch: str = "questions at a time") -> None:
+    group.add_argument("--batch-size", type=COUNT, default=Loading.batch_size, help=f"{batch} (%(default)s)")
+    group.add_argument(
+        "--workers", type=WHOLE, default=Loading.workers, help="processes that read batches (%(default)s)"
+    )
+
+
+def own_columns(args: Namespace, roles: Sequence[str] = tuple(COLUMNS)) -> dict[str, str]:
+    return {role: name for role in roles if (name := getattr(args, f"{role}_column", None)) is not None}
+
+
+def read_all(args: Namespace) -> list[Question]:
+    return read_questions(
+        args.annotations, questions=args.questions, benchmark=args.benchmark, columns=own_columns(args)
+    )
+
+
+def load_questions(args: Namespace, default_split: str) -> list[Question]:
+    questions = read_all(args)
+    return keep(questions, select_split(questions, args.split, default_split))
+
+
+def keep(questions: list[Question], chosen: list[Question]) -> list[Question]:
+    """Says which splits are used and which are not."""
+    if len(chosen) < len(questions):
+        used = {question.split for question in chosen}
+        others = [question for question in questions if question.split not in used]
+        note(f"questions: {split_sizes(chosen)}. Left out: {split_sizes(others)}; --split chooses otherwise")
+    return chosen
+
+
+def note(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":  # once, under torchrun
+        say(message)

@@ -1,0 +1,58 @@
+"""Where a command may not write. These checks fail before the work rather than after it."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from cibext.vqa._data.arrow import files_of
+from cibext.vqa._data.names import IMAGE_SUFFIXES
+from cibext.vqa._features import store
+from cibext.vqa._files import walk
+from cibext.vqa._training.runs import OWN_NAMES, holds_model
+
+_DATA_SET_FILES = ("state.json", "dataset_info.json", "dataset_dict.json")
+
+
+def check_unowned(output: Path) -> None:
+    """Refuses the files of any run, model or feature store, whether or not the command reads it."""
+    path = output.resolve()
+    for entry in path, *path.parents:
+        folder = entry.parent
+        if OWN_NAMES.fullmatch(entry.name) and holds_model(folder):
+            raise ValueError(f"{output} would be written over the files of the run or model in {folder}")
+        if entry.name in store.FILES and (folder / "regions.bin").exists():
+            raise ValueError(f"{output} would be written over the feature store in {folder}")
+
+
+def check_outputs(args: Namespace, *outputs: Path) -> None:
+    """For the files that a command writes. Every other path in `args` is an input."""
+    if len({output.resolve() for output in outputs}) < len(outputs):
+        raise ValueError(f"{outputs[0]} is named for two outputs; give each its own file")
+    for output in outputs:
+        check_unowned(output)
+        if output.is_dir() or (
+            output.is_file() and any(_same(output, path) for path in _inputs(args, output, outputs))
+        ):
+            raise ValueError(f"{output} is a folder or one of the inputs; name another file to write")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(output if output.exists() else output.parent, os.W_OK):
+            raise ValueError(f"{output} cannot be written: permission denied")
+
+
+def _same(output: Path, path: Path) -> bool:
+    return path.exists() and output.samefile(path)
+
+
+def _inputs(args: Namespace, output: Path, outputs: tuple[Path, ...]) -> Iterator[Path]:
+    for name, value in vars(args).items():
+        for path in value if isinstance(value, list) else [value]:
+            if not isinstance(path, Path) or any(path is other for other in outputs):
+                continue
+            if not path.is_dir():
+                yield from (path, path.with_suffix(".ids.json"))
+            elif name == "images":
+                yield from walk(path, IMAGE_SUFFIXES) if output.resolve().suffix.lower() in IMAGE_SUFFIXES else ()
+            elif name.endswith(("annotations", "questions", "predictions")):
+                for file, _ in files_of(path):
+                    yield from (file, *(folder / own for folder in (path, file.parent) for own in _DATA_SET_FILES))

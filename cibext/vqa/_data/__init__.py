@@ -1,0 +1,1 @@
+"""Files to records: questions, answers and predictions."""

@@ -1,0 +1,95 @@
+"""Parquet and Arrow files, and the folders that Hugging Face's `datasets` keeps them in."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from cibext.vqa._data.records import Embedded
+from cibext.vqa._data.tables import field_name
+from cibext.vqa._files import digest
+
+SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
+_IN_FOLDERS = (*SUFFIXES, ".csv", ".tsv", ".json", ".jsonl")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*\.parquet")
+
+
+def files_of(path: Path) -> list[tuple[Path, str | None]]:
+    """The files of a data set, each with the split that its place or name gives."""
+    if not path.is_dir():
+        return [(path, shard[1] if (shard := _SHARD.fullmatch(path.name)) else None)]
+    import datasets
+
+    parts: dict[Any, Iterable[str]]
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        saved = datasets.load_from_disk(str(path), keep_in_memory=False)
+        splits = saved if isinstance(saved, dict) else {None: saved}
+        parts = {split: [file["filename"] for file in part.cache_files] for split, part in splits.items()}
+    else:
+        parts = datasets.load_dataset_builder(str(path.resolve())).config.data_files or {}
+    found = [(Path(file), split and str(split)) for split, files in parts.items() for file in files]
+    if not (found := [(file, split) for file, split in found if file.suffix.lower() in _IN_FOLDERS]):
+        raise ValueError(f"{path} is a folder, and holds no table of a data set")
+    return found
+
+
+def read_arrow(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Rows in which a picture is an `Embedded`, a class label is its name, and columns not `known` are None."""
+    number = 0
+    for batch in _batches(path):
+        features = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+        columns = {}
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            cells = column.to_pylist(maps_as_pydicts="strict") if field_name(name) in known else [None] * len(batch)
+            feature = (features or {}).get(name)
+            columns[name] = [_decoded(cell, feature, (path, name, number + i)) for i, cell in enumerate(cells)]
+        for row in zip(*columns.values(), strict=True):
+            number += 1
+            yield f"row {number}", dict(zip(columns, row, strict=True))
+
+
+def picture_bytes(pictures: Iterable[Embedded]) -> Iterator[tuple[Embedded, bytes]]:
+    """Each picture with its content, in one pass over each file."""
+    wanted: dict[tuple[Path, str], dict[int, Embedded]] = defaultdict(dict)
+    for picture in pictures:
+        wanted[picture.file, picture.column][picture.row] = picture
+    for (path, column), rows in wanted.items():
+        for row, cell in enumerate(cell for batch in _batches(path) for cell in batch[column]):
+            if row in rows:
+                value = cell.as_py()
+                value = value[0] if isinstance(value, list) else value
+                yield rows[row], value["bytes"] if isinstance(value, dict) else value
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    with pa.memory_map(str(path)) as file:
+        try:
+            if (magic := file.read_at(6, 0)).startswith(b"PAR1"):
+                yield from pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            elif magic == b"ARROW1":
+                yield from pa.ipc.open_file(file).read_all().to_batches(256)
+            else:
+                yield from pa.ipc.open_stream(file)
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"{path} is not a whole Parquet or Arrow file: {error}") from None
+
+
+def _decoded(cell: Any, feature: Any, place: tuple[Path, str, int]) -> Any:
+    if isinstance(cell, list):
+        inner = feature[0] if isinstance(feature, list) else (feature or {}).get("feature")
+        return [_decoded(item, inner, place) for item in cell]
+    if isinstance(cell, bytes):
+        return Embedded(digest([cell]), None, *place)
+    if isinstance(cell, dict) and "bytes" in cell:
+        name = cell.get("path")
+        if not cell["bytes"]:
+            return name
+        return Embedded(digest([cell["bytes"]]), PureWindowsPath(name).name if name else None, *place)
+    if type(cell) is int and isinstance(feature, dict) and isinstance(feature.get("names"), list):
+        return feature["names"][cell] if 0 <= cell < len(feature["names"]) else None
+    return cell

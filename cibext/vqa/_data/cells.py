@@ -1,0 +1,77 @@
+"""The value of one field: an id, an answer, a list of answers."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")  # spreadsheets and pandas write 7 as 7.0
+# An item, and the gap where numpy leaves out the comma: Python would read ['a' 'b'] as ['ab'].
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[}\d.])(\s+(?=['"{\d-]))?""")
+_LIST_OF_TEXT = re.compile(r"""\[\s*['"{]""")
+
+
+def first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """The first of these fields that is filled. A dot in a name goes down into an object."""
+    for name in names:
+        value = row.get(name)
+        if value is None and "." in name:
+            outer, _, inner = name.partition(".")
+            value = row[outer].get(inner) if isinstance(row.get(outer), dict) else None
+        if value is not None and value != []:
+            return value
+    return None
+
+
+def identifier(value: Any, name: str) -> int | str:
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    if isinstance(value, str) and (text := value.strip()):
+        whole = _WHOLE.fullmatch(text)
+        return int(whole[1]) if whole else text
+    raise ValueError(
+        f"{name} is missing" if value is None else f"{name} must be a whole number or text, not {value!r:.40}"
+    )
+
+
+def answer(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
+        return str(value).removesuffix(".0")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if str(name).strip().lower() == "answer":
+                return answer(item)
+    raise ValueError(f"an answer must be text or a number, not {value!r:.40}")
+
+
+def answers(value: Any, *, expect_list: bool) -> tuple[str, ...]:
+    """Without `expect_list`, text in brackets is one answer unless it is a list of quoted ones."""
+    if isinstance(value, str) and (expect_list or _LIST_OF_TEXT.match(value)):
+        value = structure(value)
+        if expect_list and isinstance(value, str) and value.startswith("[") and "," in value:
+            raise ValueError(f"{value!r:.60} is not a readable list of answers; each needs quotes")
+    if isinstance(value, dict) and isinstance(value.get("answer"), list):  # how `datasets` keeps a list of objects
+        value = value["answer"]
+    return tuple(map(answer, value)) if isinstance(value, list | tuple) else (answer(value),)
+
+
+def soft_scores(label: dict[Any, Any]) -> dict[str, float]:
+    scores = {str(name): value for name, value in label.items() if value is not None}
+    if not all(type(value) in (int, float) and 0 <= value <= 1 for value in scores.values()):
+        raise ValueError(f"label must map answers to scores from 0 to 1, not {label!r:.60}")
+    return {name: float(value) for name, value in scores.items()}
+
+
+def structure(value: Any) -> Any:
+    """The list or object that JSON, Python or numpy wrote into a cell; any other value as it is."""
+    if isinstance(value, str) and value.startswith(("[", "{", "('", '("')):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_ITEM.sub(lambda found: found[1] + ("," if found[2] else ""), value))
+    return value

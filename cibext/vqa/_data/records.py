@@ -1,0 +1,78 @@
+"""The records that every layout is read into."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'\w+)?")  # Chinese and Japanese have no spaces
+
+
+class Embedded(NamedTuple):
+    """Where a table holds a picture's bytes."""
+
+    digest: str
+    name: str | None  # of the file that it was made from
+    file: Path
+    column: str
+    row: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    """One question about one image, with whatever its files say about it.
+
+    `answers` holds the human answers: votes, or with `any_answer` alternatives of which each is right. LXMERT-style
+    files have `soft_scores` (answer to 0..1) in their place. A rephrased question or an edited image has a
+    `perturbation`, and the id of its original in `original_id`; sets that mark no original give rephrasings one
+    `group`. `numbered` says that the file had no ids, so that `question_id` is the row's position.
+
+    Example:
+        >>> Question(question_id=1, image_id="cat.jpg", text="What is it?", answers=("cat",)).answers
+        ('cat',)
+    """
+
+    question_id: int | str
+    image_id: int | str
+    text: str | None = None
+    answers: tuple[str, ...] = ()
+    soft_scores: Mapping[str, float] | None = None
+    question_type: str | None = None
+    answer_type: str | None = None
+    original_id: int | str | None = None
+    perturbation: str | None = None
+    group: str | None = None
+    split: str | None = None
+    benchmark: str = "custom"
+    any_answer: bool = False
+    numbered: bool = field(default=False, compare=False, repr=False)
+    _picture: Embedded | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prediction:
+    """One row of a results file. It finds its question by `question_id`, `image_id` and `text`, the question's words.
+
+    The id is enough unless ids repeat, as in IV-VQA, and the image is enough where each has one question, as in VizWiz.
+
+    Example:
+        >>> Prediction(question_id=1, answer="cat").answer
+        'cat'
+    """
+
+    question_id: int | str | None = None
+    answer: str
+    image_id: int | str | None = None
+    text: str | None = None
+
+
+def fold(text: str) -> str:
+    """Ignores letter case, spacing and Unicode's two ways to write an accent, and nothing else."""
+    return " ".join(unicodedata.normalize("NFC", text).lower().split())
+
+
+def type_of(question: Question) -> str | None:
+    """The data's question type, or else the question's first two words."""
+    return question.question_type or " ".join(_WORD.findall(fold((question.text or "")[:100]))[:2]) or None

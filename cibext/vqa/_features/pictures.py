@@ -1,0 +1,90 @@
+"""Pictures, from folders or from the table that holds them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from cibext.vqa._data.arrow import picture_bytes
+from cibext.vqa._data.names import IMAGE_SUFFIXES, ImageIndex
+from cibext.vqa._data.records import Question
+from cibext.vqa._files import file_digest, walk, writing
+from cibext.vqa._messages import SettingError, some
+
+
+class Pictures:
+    """The pictures under `folders`, at any depth; without folders, those that `questions` bring along.
+
+    The latter are unpacked into `scratch`. `first_release` decodes as the runs of format version 1 were trained:
+    transparency is ignored, and each deep scan is stretched to its own range.
+    """
+
+    def __init__(
+        self, folders: Sequence[Path], questions: Sequence[Question], scratch: Path, *, first_release: bool = False
+    ) -> None:
+        self._first_release = first_release
+        self._paths: list[Path] = []
+        names: list[str] = []
+        for folder in folders:
+            if not folder.is_dir():
+                raise ValueError(f"{folder} is not a folder of pictures")
+            self._paths += (paths := walk(folder, IMAGE_SUFFIXES))
+            names += [path.relative_to(folder if len(folders) == 1 else folder.parent).as_posix() for path in paths]
+        if folders:
+            if not names:
+                raise ValueError(f"{some(folders)} holds no pictures ({', '.join(IMAGE_SUFFIXES)})")
+            self._index = ImageIndex(names, some(folders), self._paths)
+            self._labels: Sequence[object] = self._paths
+            return
+        embedded = {str(q.image_id): q._picture for q in questions if q._picture}
+        if absent := {str(q.image_id) for q in questions} - set(embedded):
+            raise SettingError(
+                f"the data names pictures but does not hold them ({some(sorted(absent))})", "give {images}"
+            )
+        with writing(scratch):
+            for picture, content in picture_bytes({p.digest: p for p in embedded.values()}.values()):
+                (scratch / picture.digest).write_bytes(content)
+        self._paths = [scratch / picture.digest for picture in embedded.values()]
+        self._labels = [f"{picture.file}, row {picture.row + 1} ({name})" for name, picture in embedded.items()]
+        self._index = ImageIndex(list(embedded), "the data")
+
+    def read(self, position: int) -> Image.Image:
+        """The picture in RGB, or a deep scan in mode F, so that it keeps its precision. White is 255 in both."""
+        try:
+            with Image.open(self._paths[position]) as file:
+                image = ImageOps.exif_transpose(file)
+                if image.mode.startswith(("I", "F")):  # convert() would clip these to white
+                    return self._scan(np.asarray(image, np.float32), whole_numbers=image.mode != "F")
+                return (
+                    _opaque(image) if image.has_transparency_data and not self._first_release else image.convert("RGB")
+                )
+        except Exception as error:  # Pillow's decoders raise SyntaxError, struct.error and more
+            raise ValueError(f"{self._labels[position]} is not a readable picture: {error}") from None
+
+    def _scan(self, values: np.ndarray, *, whole_numbers: bool) -> Image.Image:
+        if whole_numbers and np.abs(values).max() < 1 << 16 and not self._first_release:
+            return Image.fromarray(values / 257)
+        # Other numbers have no white of their own. NaN stands for no data.
+        known = np.isfinite(values)
+        low, span = values[known].min(), np.ptp(values[known])
+        return Image.fromarray(((np.where(known, values, low) - low) * 255 / (span or 1)).astype(np.uint8)).convert(
+            "RGB"
+        )
+
+    def _digest(self, position: int) -> str:
+        return file_digest(self._paths[position])
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white, or on black if the drawing is itself white."""
+    image = image.convert("RGBA")
+    on_white, on_black = (Image.alpha_composite(Image.new("RGBA", image.size, c), image) for c in ("white", "black"))
+    vanishes = np.asarray(on_white).min() >= 240 and image.getchannel("A").getbbox()
+    return (on_black if vanishes else on_white).convert("RGB")
+
+
+def pixels(picture: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    """float32 [height, width, 3], with white at 255."""
+    values = np.array(picture.resize(size, Image.Resampling.BICUBIC), np.float32)
+    return values if values.ndim == 3 else np.stack([values] * 3, -1)

@@ -1,0 +1,124 @@
+"""One view of region features, whatever holds them, and conversion into a store."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from cibext.vqa._data.names import ImageIndex, identity
+from cibext.vqa._features.containers import H5File, NpzFiles
+from cibext.vqa._features.regions import Origin, Regions
+from cibext.vqa._features.store import Store, write_store
+from cibext.vqa._features.tsv import read_tsv
+from cibext.vqa._files import digest, walk
+from cibext.vqa._messages import printable, some
+
+
+class _Source(Protocol):
+    names: list[str]
+
+    @property
+    def origin(self) -> Origin | None: ...
+
+    def read(self, position: int) -> Regions: ...
+
+
+class Features:
+    """Several stores, h5 files or npz folders as one. Asking for an image that two of them hold is an error."""
+
+    def __init__(self, paths: Sequence[Path], *, all_boxes: bool = False) -> None:
+        sources = [_open(path, all_boxes) for path in paths]
+        self._entries = [(source, row) for source in sources for row in range(len(source.names))]
+        self._index = ImageIndex([source.names[row] for source, row in self._entries], some(paths))
+        self._origins = [source.origin for source in sources]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, image_id: int | str) -> Regions:
+        return self._read(self._index.locate([image_id])[0])
+
+    def _read(self, position: int) -> Regions:
+        source, row = self._entries[position]
+        return source.read(row)
+
+    def _digest(self, position: int) -> str:
+        return digest(array.tobytes() for array in self._read(position))
+
+
+def open_features(*paths: str | os.PathLike[str]) -> Features:
+    """Opens feature stores, h5 files or folders of npz files. Images are read on demand.
+
+    Indexing by an image's id or file name gives `features`, float32 [n, dim], and `boxes`, float32 [n, 4], whose
+    corners x1, y1, x2, y2 are fractions of the image.
+
+    Example:
+        >>> features, boxes = open_features("val2014.features")[262148]  # doctest: +SKIP
+    """
+    return Features([Path(path) for path in paths])
+
+
+def one_origin(origins: Sequence[Origin | None], where: str) -> Origin | None:
+    """The origin that sources name, if any does. Those of different grids or networks do not go together."""
+    named = [origin for origin in origins if origin]
+    if other := next((origin for origin in named if not origin.fits(named[0])), None):
+        raise ValueError(f"{where} mix features of {named[0]} and of {other}")
+    return named[0] if named else None
+
+
+def _is_tsv(path: Path) -> bool:
+    return not path.is_dir() and ".tsv" in path.name.lower()  # shards end in .tsv.0, .tsv.1
+
+
+def _open(path: Path, all_boxes: bool = False) -> _Source:
+    path.stat()
+    if (path / "index.json").exists():
+        return Store(path)
+    if path.is_dir() and (files := walk(path, [".npz"])):
+        return NpzFiles(files, path, all_boxes=all_boxes)
+    if path.suffix.lower() == ".npz":
+        return NpzFiles([path], path.parent, all_boxes=all_boxes)
+    if path.suffix.lower() in (".h5", ".hdf5"):
+        return H5File(path)
+    if _is_tsv(path):
+        raise ValueError(f"{path}: a TSV cannot be read on demand; make a store of it once, with `cibext convert`")
+    raise ValueError(f"{path} is not a feature store, an h5 file or a folder of npz files")
+
+
+def convert(paths: Sequence[Path], output: Path, *, dtype: str = "float32", skip_damaged: bool = False) -> int:
+    """Writes the images of TSV, npz and h5 sources to one store, and says which it left out."""
+    from tqdm import tqdm
+
+    for path in paths:
+        path.stat()  # a mistyped last shard must not cost the hour that the others take
+    sources = {path: _open(path) for path in paths if not _is_tsv(path)}
+    origin = one_origin([source.origin for source in sources.values()], some(paths))
+
+    def report(message: str) -> None:
+        tqdm.write(printable(f"left out: {message}"), file=sys.stderr)
+
+    def images_of(path: Path) -> Iterator[tuple[str, Regions]]:
+        if path not in sources:
+            with tqdm(total=path.stat().st_size, unit="B", unit_scale=True, desc=printable(path.name)) as bar:
+                yield from read_tsv(path, bar.update, report if skip_damaged else None)
+            return
+        for position, name in enumerate(tqdm(sources[path].names, unit="image", desc=printable(path.name))):
+            try:
+                yield name, sources[path].read(position)
+            except ValueError as error:
+                if not skip_damaged:
+                    raise
+                report(str(error))
+
+    def images() -> Iterator[tuple[str, Regions]]:
+        seen = set()
+        for path in paths:
+            for name, regions in images_of(path):
+                if identity(name) in seen:
+                    report(f"{path}: image {name} again; its first features are kept")
+                else:
+                    seen.add(identity(name))
+                    yield name, regions
+
+    return write_store(output, images(), source=some(path.name for path in paths), dtype=dtype, origin=origin)

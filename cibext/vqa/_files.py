@@ -1,0 +1,125 @@
+"""Writing so that nothing is lost: whole outputs, locks, and scratch folders that a later command clears."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+LOCK, PARTIAL = ".cibext-lock", ".partial-cibext"
+# The system's words, which safetensors and tokenizers pass on in errors of their own, and then torch.save's.
+_NO_ROOM = re.compile("No space left|File too large|quota exceeded|file write failed|unexpected pos|iostream error")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a full disk, whichever library meets it, into one line that names `path`."""
+    try:
+        yield
+    except Exception as error:
+        if _NO_ROOM.search(f"{error} {error.__context__}"):
+            raise OSError(f"cannot write {path}: no space is left on the disk, or a size limit was reached") from None
+        raise
+
+
+@contextmanager
+def locked(folder: Path, what: Path, wait: float = 0.2) -> Iterator[None]:
+    """Keeps other commands out of `folder`, which is made if need be. The system lifts a killed command's lock."""
+    new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(timeout=wait)
+    except Timeout:
+        raise ValueError(f"{what} is in use by another cibext command") from None
+    with lock:
+        try:
+            yield
+        finally:
+            (folder / LOCK).unlink(missing_ok=True)
+            if new:
+                with suppress(OSError):
+                    folder.rmdir()  # if nothing was put in it
+
+
+@contextmanager
+def _temporary(folder: Path, what: Path, wait: float = 0.2) -> Iterator[Path]:
+    with locked(folder, what, wait):
+        try:
+            shutil.rmtree(folder / "new", ignore_errors=True)
+            (folder / "new").mkdir()
+            yield folder / "new"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def sweep(folders: Iterable[Path]) -> None:
+    """Removes the temporary folders that no running command holds."""
+    for folder in folders:
+        with suppress(ValueError, OSError), _temporary(folder, folder, wait=0):
+            pass
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    sweep(lock.parent for lock in Path(tempfile.gettempdir()).glob(f"*{PARTIAL}-scratch/{LOCK}"))
+    folder = Path(tempfile.mkdtemp(f"{PARTIAL}-scratch"))
+    with _temporary(folder, folder, wait=5) as inside:
+        yield inside
+
+
+@contextmanager
+def whole(path: Path) -> Iterator[Path]:
+    """Yields a name to write a file or folder under. It takes the place of `path` only if all goes well."""
+    with writing(path):
+        if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device
+            yield path
+            return
+        target = path.resolve()
+        with _temporary(target.with_name(target.name + PARTIAL), path) as folder:
+            partial = folder / path.name if path.name else folder / target.name
+            yield partial
+            for file in partial.iterdir() if partial.is_dir() else [partial]:
+                with file.open("r+b") as handle:
+                    os.fsync(handle.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
+
+
+def walk(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files under `root` that have one of `suffixes`, in order, through links to folders too."""
+    found, links = [], set()
+
+    def visit(folder: Path, above: tuple[Path, ...]) -> None:
+        if (real := folder.resolve()) in above:
+            return
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.is_dir():
+                if os.path.splitext(entry.name)[1].lower() in suffixes and not entry.name.startswith("."):
+                    found.append(folder / entry.name)
+            elif real / entry.name not in links and os.access(entry, os.R_OK):
+                if entry.is_symlink():  # once each: folders that link to one another have endless paths
+                    links.add(real / entry.name)
+                visit(folder / entry.name, (*above, real))
+
+    visit(root, ())
+    return found
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """SHA-256 of a series of buffers."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
+    return total.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return digest(iter(lambda: file.read(1 << 20), b""))

@@ -1,0 +1,139 @@
+"""Answer normalisation and the accuracy of one answer, as the official VQA evaluator of March 2021 defines them."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from functools import lru_cache
+
+from cibext.vqa._data.records import Question, fold
+
+_MARKS = ';/[]"{}()=+\\_-><@`,?!'
+_DIGIT_COMMA = re.compile(r"\d,\d")
+_FULL_STOP = re.compile(r"\.(?!\d)")
+_DECIMAL = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,2}(?:,[0-9]{3})+|[1-9][0-9]*|(?=\.))(?:\.[0-9]+)?(?:e[+-][0-9]{2})?")
+_NUMBERS = {"none": "0"} | {
+    word: str(value)
+    for value, word in enumerate(
+        ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+    )
+}
+_CONTRACTED = """
+    'ow's'at 'twas ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't
+    haven't he'd he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am might've mightn't mightn't've must've
+    mustn't needn't not've o'clock oughtn't shan't she'd've should've shouldn't shouldn't've somebody'd've somebody'll
+    somebody's someone'd someone'd've someone'll someone's something'd something'd've something'll that's there'd
+    there'd've there're there's they'd they'd've they'll they're they've wasn't we'd've we've weren't what'll what're
+    what's what've when's where'd where's where've who'd who'd've who'll who's who've why'll why're why's won't
+    would've wouldn't wouldn't've y'all y'all'd've y'all'll you'd you'd've you'll you're you've
+"""
+# The evaluator restores a word that lacks exactly one apostrophe, and has one entry backwards.
+_APOSTROPHES = {"somebody'd": "somebodyd"} | {
+    word[:i] + word[i + 1 :]: word for word in _CONTRACTED.split() for i, letter in enumerate(word) if letter == "'"
+}
+
+
+@lru_cache(maxsize=1 << 17)
+def normalize_answer(answer: str) -> str:
+    """The official evaluator's normal form: no punctuation or articles, lower case, digits for number words.
+
+    Example:
+        >>> normalize_answer("The Two dogs.")
+        '2 dogs'
+    """
+    answer = _trim(answer)
+    delete_all = _DIGIT_COMMA.search(answer)
+    table = {
+        ord(mark): "" if delete_all or f"{mark} " in answer or f" {mark}" in answer else " "
+        for mark in _MARKS
+        if mark in answer
+    }
+    # The evaluator passes re.UNICODE, which is 32, as the count.
+    words = _FULL_STOP.sub("", answer.translate(table), count=32).lower().split()
+    return " ".join(_NUMBERS.get(w) or _APOSTROPHES.get(w, w) for w in words if w not in ("a", "an", "the"))
+
+
+@lru_cache(maxsize=1 << 17)
+def _trim(answer: str) -> str:
+    return answer.replace("\n", " ").replace("\t", " ").strip()
+
+
+@lru_cache(maxsize=1 << 17)
+def _value(answer: str) -> str:
+    """One spelling for equal text and for equal numbers: 3.0 is 3, though 007, a name, is not 7."""
+    if not _DECIMAL.fullmatch(answer := unicodedata.normalize("NFC", answer)):
+        return answer
+    digits = format(Decimal(answer.replace(",", "")), "f")
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+@lru_cache(maxsize=1 << 17)
+def _folded(answer: str) -> str:
+    return _value(fold(answer))
+
+
+@lru_cache(maxsize=1 << 17)
+def _by_value(answer: str, form: Callable[[str], str]) -> str:
+    return _value(form(_value(answer)))
+
+
+def normal_form(answer: str) -> str:
+    return _by_value(answer, normalize_answer)
+
+
+def _lenient(answer: str) -> str:
+    """The normal form, but a number keeps its sign, and option "A" is not an empty answer."""
+    if _DECIMAL.fullmatch(plain := fold(answer).removesuffix(".")):
+        return _value(plain)
+    return normal_form(answer) or plain.strip("(). ")
+
+
+def is_vote(question: Question) -> bool:
+    """The evaluator's formula needs four annotators to reach 1. With fewer, each answer is simply a right one."""
+    return len(question.answers) > 3 and not question.any_answer
+
+
+def _accuracy(answer: str, question: Question, form: Callable[[str], str], *, leave_one_out: bool = True) -> float:
+    matches, total = list(map(form, question.answers)).count(form(answer)), len(question.answers)
+    if not matches:  # only then by value, so that the evaluator's other results stand
+        matches = [_by_value(human, form) for human in question.answers].count(_by_value(answer, form))
+    if not is_vote(question):
+        return float(matches > 0)
+    if not leave_one_out:
+        return min(1.0, matches / 3)
+    # The mean, over annotators, of min(1, matches among the others / 3).
+    return (matches * min(3, matches - 1) + (total - matches) * min(3, matches)) / (3 * total)
+
+
+def _normalized(answer: str, question: Question) -> float:
+    if question.soft_scores is not None:
+        return max((v for key, v in question.soft_scores.items() if normal_form(key) == normal_form(answer)), default=0)
+    return _accuracy(answer, question, normalize_answer if is_vote(question) else _lenient)
+
+
+def _official(answer: str, question: Question) -> float:
+    if is_vote(question) and len(set(map(_trim, set(question.answers)))) == 1:
+        return _accuracy(answer, question, _trim)
+    return _normalized(answer, question)
+
+
+def _soft(answer: str, question: Question) -> float:
+    return max((v for key, v in (question.soft_scores or {}).items() if _value(key) == _value(answer)), default=0)
+
+
+def _yes_no(answer: str, question: Question) -> float:
+    """After POPE's evaluator, which reads the first sentence. It takes anything else for a yes, and this does not."""
+    words = set(re.findall(r"\w+", answer.lower().strip().partition(".")[0]))
+    return float(
+        ("no" if words & {"no", "not"} else "yes" if "yes" in words else None) in map(_folded, question.answers)
+    )
+
+
+METRICS: dict[str, Callable[[str, Question], float]] = {
+    "official": _official,
+    "normalized": _normalized,
+    "dvqa": lambda answer, question: _accuracy(answer, question, str, leave_one_out=False),
+    "exact": lambda answer, question: float(_folded(answer) in map(_folded, question.answers)),
+    "soft": _soft,
+    "yes-no": _yes_no,
+}

@@ -1,0 +1,91 @@
+"""Every measure of a set of predictions."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from cibext.vqa._data.records import Prediction, Question, type_of
+from cibext.vqa._data.rows import collector_paused
+from cibext.vqa._messages import some
+from cibext.vqa._scoring.accuracy import Scored, accuracy_by, choose_metric, mean_accuracy, scored
+from cibext.vqa._scoring.matching import match
+from cibext.vqa._scoring.robustness import originals_of, robustness
+
+
+def score(
+    questions: Sequence[Question],
+    predictions: Sequence[Prediction],
+    *,
+    metric: str | None = None,
+    originals: Sequence[Question] = (),
+    original_predictions: Sequence[Prediction] = (),
+    subsets: Mapping[str, Collection[int | str]] | None = None,
+    allow_missing: bool = False,
+    allow_unknown: bool = False,
+    per_question: bool = False,
+) -> dict[str, Any]:
+    """Everything that `cibext score --json` prints: `accuracy`, from 0 to 100, and each measure the data allows.
+
+    `metric` is "official", "normalized", "dvqa", "exact", "soft" or "yes-no"; by default "official", or "exact" where
+    every question has one right answer, "soft" for LXMERT-style targets and "yes-no" for POPE. `originals` and their
+    predictions serve benchmarks whose files hold only the perturbed questions. `subsets` maps names to question ids.
+    Repeated predictions raise ValueError; so do missing ones (unless allowed: they score 0) and unknown ones (unless
+    allowed: they are counted).
+
+    Example:
+        >>> asked = [Question(question_id=1, image_id=7, answers=("cat",) * 2 + ("dog",) * 8)]
+        >>> score(asked, [Prediction(question_id=1, answer="A cat.")])["accuracy"]
+        60.0
+    """
+    if not questions:
+        raise ValueError("there are no questions to score")
+    if bool(originals) != bool(original_predictions):
+        raise ValueError("the original questions and their predictions must be given together")
+    metric = choose_metric([*questions, *originals], metric)
+    benchmark = questions[0].benchmark
+    with collector_paused():
+        matched = match(questions, predictions, allow_missing=allow_missing, allow_unknown=allow_unknown)
+        rows = scored(questions, matched.answers, metric)
+        result: dict[str, Any] = {
+            "accuracy": mean_accuracy(rows),
+            "metric": metric,
+            "questions": len(rows),
+            "missing": matched.answers.count(None),
+            "unknown": matched.unknown,
+            "per_answer_type": accuracy_by(rows, lambda question: question.answer_type),
+            "per_question_type": accuracy_by(rows, type_of),
+        }
+        result |= {name: count for name in ("reworded", "unchecked") if (count := getattr(matched, name))}
+        if (normalized := mean_accuracy(scored(questions, matched.answers, "normalized"))) > result["accuracy"]:
+            result["normalized_accuracy"] = normalized
+        bases = [row for row in rows if row.question.perturbation is None]
+        if originals:
+            answers = match(originals, original_predictions, allow_missing=True, allow_unknown=True).answers
+            if not (bases := originals_of(rows, scored(originals, answers, metric))):
+                raise ValueError("none of the original questions is the original of a scored question")
+            if absent := [row.question.question_id for row in bases if row.answer is None]:
+                if not allow_missing:
+                    raise ValueError(f"{len(absent):,} original questions have no prediction: {some(absent)}")
+                result["missing"] += len(absent)
+        elif benchmark == "vqa-p2":  # its combined file holds all of VQA v2's validation set
+            bases = originals_of(rows, bases)
+        result |= robustness(rows, bases, benchmark)
+    if subsets:
+        result["subsets"] = _subsets(rows, subsets)
+    if per_question:
+        result["per_question"] = [
+            {"question_id": row.question.question_id, "image_id": row.question.image_id, "accuracy": 100 * row.accuracy}
+            for row in rows
+        ]
+    return result
+
+
+def _subsets(rows: list[Scored], subsets: Mapping[str, Collection[int | str]]) -> dict[str, float | None]:
+    known = {str(row.question.question_id) for row in rows}
+    result: dict[str, float | None] = {}
+    for name, ids in subsets.items():
+        members = set(map(str, ids))
+        if absent := sorted(members - known):
+            raise ValueError(f"{len(absent):,} ids of the subset {name!r} are not in the annotations: {some(absent)}")
+        inside = [row for row in rows if str(row.question.question_id) in members]
+        result[name] = mean_accuracy(inside) if inside else None
+    return result

@@ -1,0 +1,1 @@
+"""Runs, batches, training and prediction."""

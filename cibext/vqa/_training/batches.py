@@ -1,0 +1,103 @@
+"""From questions and images to the batches that a backbone takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cibext.backbones.families import Classifier, Padded
+from cibext.vqa._data.records import Question
+from cibext.vqa._features.pictures import Pictures, pixels
+from cibext.vqa._features.sources import Features
+from cibext.vqa._files import digest
+from cibext.vqa._messages import SettingError, some
+
+
+def check_texts(questions: Sequence[Question]) -> None:
+    if silent := [question.question_id for question in questions if question.text is None]:
+        raise SettingError(f"{len(silent):,} questions have no text ({some(silent)})", "is {questions} missing?")
+
+
+class Batcher:
+    """A collator whose samples are positions in `questions`. Images are read only when a batch needs them."""
+
+    def __init__(
+        self,
+        questions: Sequence[Question],
+        images: Features | Pictures,
+        tokenizer: Any,
+        *,
+        family: Classifier,
+        config: Mapping[str, Any],
+        max_tokens: int,
+        targets: Sequence[Mapping[int, float]] | None = None,
+    ) -> None:
+        self.family, self.images, self.config, self.targets = family, images, config, targets
+        self.image_positions = torch.tensor(images._index.locate([question.image_id for question in questions]))
+        longest = config.get("max_position_embeddings", max_tokens)
+        if not 3 <= max_tokens <= longest:
+            raise SettingError(f"this model takes from 3 to {longest} tokens", "change {max_tokens}")
+        rows: dict[str, int] = {}
+        self.text_rows = torch.tensor([rows.setdefault(question.text or "", len(rows)) for question in questions])
+        encoded = tokenizer(
+            list(rows),
+            add_special_tokens=self.family.special_tokens,
+            padding="max_length",
+            padding_side="right",
+            truncation=True,
+            max_length=max_tokens,
+            return_tensors="np",
+        )
+        self.ids, self.text_mask = torch.from_numpy(encoded["input_ids"]), torch.from_numpy(encoded["attention_mask"])
+
+    def digest(self) -> str:
+        """Of every question's image name, target and tokens."""
+        images = [self.images._index.names[position] for position in self.image_positions.tolist()]
+        return digest([repr((images, self.targets)).encode(), self.ids[self.text_rows].numpy().tobytes()])
+
+    def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
+        image_ids, rows = self.image_positions[list(samples)], self.text_rows[list(samples)]
+        ids, text_mask = self.ids[rows], self.text_mask[rows]
+        if not self.family.fixed_length:
+            length = max(1, int(text_mask.sum(1).max()))
+            ids, text_mask = ids[:, :length], text_mask[:, :length]
+        images, positions = self.images, image_ids.tolist()
+        visual = self._pixels(images, positions) if isinstance(images, Pictures) else self._regions(images, positions)
+        batch = self.family.inputs(Padded(ids, text_mask, *visual))
+        if self.targets is not None:
+            dense = np.zeros((len(samples), self.config[self.family.answers_field]), np.float32)
+            for row, sample in enumerate(samples):
+                dense[row, list(self.targets[sample])] = list(self.targets[sample].values())
+            batch |= {"labels": torch.from_numpy(dense), "image_ids": image_ids}
+        return batch
+
+    def _regions(self, images: Features, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        regions = [images._read(position) for position in positions]
+        dim = self.config[self.family.feature_field or ""]
+        for position, region in zip(positions, regions, strict=True):
+            if (width := region.features.shape[1]) != dim:
+                raise ValueError(
+                    f"{images._index.where}: image {images._index.names[position]} has {width} features "
+                    f"a region, and the model takes {dim}"
+                )
+        features, boxes = (pad_sequence([torch.from_numpy(r[i]) for r in regions], batch_first=True) for i in (0, 1))
+        counts = torch.tensor([len(r.boxes) for r in regions])
+        return features, boxes, (torch.arange(boxes.shape[1]) < counts[:, None]).long()
+
+    def _pixels(self, images: Pictures, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """ViLT's sizes: the short side at most `image_size`, the long side at most 5/3 of that, in whole patches."""
+        side, patch = self.config.get("image_size", 384), self.config.get("patch_size", 32)
+        pictures = []
+        for picture in map(images.read, positions):
+            scale = min(side / min(picture.size), side * 5 / 3 / max(picture.size))
+            width, height = (max(1, round(length * scale) // patch) * patch for length in picture.size)
+            pictures.append(torch.from_numpy(pixels(picture, (width, height))).permute(2, 0, 1) / 127.5 - 1)
+        padded = torch.zeros(len(pictures), 3, *(max(picture.shape[i] for picture in pictures) for i in (1, 2)))
+        mask = torch.zeros_like(padded[:, 0], dtype=torch.long)
+        for row, values in enumerate(pictures):
+            padded[row, :, : values.shape[1], : values.shape[2]] = values
+            mask[row, : values.shape[1], : values.shape[2]] = 1
+        return padded, torch.empty(0), mask

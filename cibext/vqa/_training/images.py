@@ -1,0 +1,83 @@
+"""What a backbone reads for each question: pixels, stored features, or grid features that are made first."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cibext.backbones.families import Classifier
+from cibext.vqa._data.records import Question
+from cibext.vqa._features.grid import GridNetwork
+from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.regions import Origin, origin_of
+from cibext.vqa._features.sources import Features, one_origin
+from cibext.vqa._files import digest
+from cibext.vqa._messages import SettingError
+from cibext.vqa._training.runs import CACHE
+from cibext.vqa._training.settings import GRID, NETWORK, Loading
+
+
+class Images:
+    """Finds every question's image at once, and leaves the slow work to `content` and `ready`."""
+
+    def __init__(
+        self, questions: Sequence[Question], family: Classifier, loading: Loading, scratch: Path, *, first_release: bool
+    ) -> None:
+        self._first_release, self._network = first_release, None
+        self.origin: Origin | None = None  # of the features; None for pixels
+        self._source: Features | Pictures
+        takes_regions = family.feature_field is not None
+        if takes_regions and loading.features:
+            self._source = Features(loading.features, all_boxes=first_release)
+        elif loading.images or any(question._picture for question in questions):
+            self._source = Pictures(loading.images, questions, scratch, first_release=first_release)
+        elif takes_regions:
+            raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
+        else:
+            raise SettingError(f"{family.name} reads pixels", "give {images}")
+        self._located = self._source._index.locate([question.image_id for question in questions])
+        self._positions = sorted(set(self._located))
+
+        if isinstance(self._source, Features):
+            named = one_origin(self._source._origins, self._source._index.where)
+            self.origin = named or origin_of(self._source._read(self._positions[0]).boxes)
+            if named:
+                self._check_asked(named, loading)
+        elif takes_regions:
+            self._network = GridNetwork(loading.network or NETWORK, loading.grid or GRID)
+            self.origin = self._network.origin
+
+    def _check_asked(self, stored: Origin, loading: Loading) -> None:
+        asked = Origin(loading.grid or stored.grid, loading.network)
+        if loading.network and stored.digest and not asked.fits(stored):  # it may be the same under another name
+            asked = GridNetwork(loading.network, asked.grid or GRID).origin
+        if not asked.fits(stored):
+            raise ValueError(f"{self._source._index.where} holds features of {stored}, not of {asked}")
+
+    @cached_property
+    def content(self) -> dict[str, str]:
+        """Digests of what is read for each question in turn, and of the network."""
+        positions = tqdm(self._positions, unit="image", desc="checking images", delay=2, leave=False)
+        digests = {position: self._source._digest(position).encode() for position in positions}
+        content = {"images": digest(digests[position] for position in self._located)}
+        return content | ({"network's weights": str(self._network.origin.digest)} if self._network else {})
+
+    def cache_name(self) -> str | None:
+        """The name of the store that holds these pictures' grid features; None if none are needed."""
+        if self._network is None or not isinstance(self._source, Pictures):
+            return None
+        origin, names, paths = self._network.origin, self._source._index.names, self._source._paths
+        if self._first_release:
+            key: object = (origin.network, origin.grid), [(names[p], paths[p].stat().st_size) for p in self._positions]
+        else:
+            key = origin.grid, self.content, [names[position] for position in self._positions]
+        return CACHE + digest([repr(key).encode()])[:12]
+
+    def ready(self, store: Path) -> Features | Pictures:
+        """What batches are read from. Grid features go to `store`, unless it is there already."""
+        if self._network is None or not isinstance(self._source, Pictures):
+            return self._source
+        if not store.exists():
+            self._network.extract(self._source, self._positions, store)
+        return Features([store])

@@ -1,0 +1,203 @@
+"""Building a backbone and its tokenizer: from a checkpoint, from a text encoder, or from nothing."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
+
+from cibext.backbones.families import CLASSIFIERS, Classifier
+from cibext.vqa._features.pretrained import load_quietly, quiet_loading
+from cibext.vqa._files import digest, file_digest
+from cibext.vqa._messages import SettingError, some
+from cibext.vqa._training.runs import RunFolder
+
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERT_FIELDS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "hidden_act"),
+    *("max_position_embeddings", "type_vocab_size", "layer_norm_eps", "pad_token_id"),
+)
+_DERIVED = ("id2label", "label2id", "model_type", "architectures", "dtype", "torch_dtype", "transformers_version")
+
+
+def earlier_run(model: str | None) -> RunFolder | None:
+    """The run that `model` names, if it is one. It must be finished."""
+    if model is None or not (run := RunFolder(Path(model))).started():
+        return None
+    run.finished_description()
+    return run
+
+
+def pretrained_config(model: str | None) -> dict[str, Any]:
+    """The config of a hub model or folder; empty for a bare weights file or no model."""
+    if model is None or Path(model).is_file():
+        return {}
+    if not Path(model).exists() and (Path(model).suffix in (".pt", ".pth", ".bin", ".model") or model[:1] in "./"):
+        raise FileNotFoundError(f"model {model}: no such file or folder")
+    if not (config := PreTrainedConfig.get_config_dict(model)[0]):
+        raise ValueError(f"model {model} has no config.json")
+    return config
+
+
+def choose_family(backbone: str | None, config: Mapping[str, Any]) -> Classifier:
+    model_type, names = config.get("model_type"), ", ".join(CLASSIFIERS)
+    known = next((name for name, family in CLASSIFIERS.items() if family.model_type == model_type), None)
+    if model_type == "bert":
+        takers = [name for name, family in CLASSIFIERS.items() if family.text_encoder]
+        if backbone not in takers:
+            raise SettingError("the model is a text encoder", f"add {{backbone}}, one of {', '.join(takers)}")
+    elif model_type is not None and known is None:
+        raise ValueError(f"the model is a {model_type}; `cibext train` takes the answer classifiers {names}")
+    if known and backbone and known != backbone:
+        raise ValueError(f"the model is a {known}, not a {backbone}")
+    if name := known or backbone:
+        return CLASSIFIERS[name]
+    raise SettingError(
+        "no model is chosen", f"give {{model}} (a hub name or a folder), or {{backbone}}, one of {names}"
+    )
+
+
+def saved_tokenizer(run: RunFolder) -> Any:
+    # The tokenizer's own files name its class; config.json may be of a type that transformers does not know.
+    return AutoTokenizer.from_pretrained(run.path, config=PreTrainedConfig())
+
+
+def load_tokenizer(name: str | None, model: str | None, family: Classifier, texts: Iterable[str]) -> Any:
+    """`name`'s tokenizer, or the model's, or with no model ("words") one made of the words in `texts`."""
+    if name == "words" or (name is None and model is None):
+        splitter = BertTokenizer().backend_tokenizer
+        words = {
+            word
+            for text in set(texts)
+            for word, _ in splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(text))
+        }
+        return BertTokenizer(vocab={word: i for i, word in enumerate([*_SPECIAL_TOKENS, *sorted(words)])})
+    source = name or (model if model and not Path(model).is_file() else family.tokenizer)
+    run = earlier_run(source)
+    tokenizer = saved_tokenizer(run) if run else AutoTokenizer.from_pretrained(source)
+    if len(tokenizer) > len(tokenizer.all_special_tokens):
+        return tokenizer
+    # Given a folder without a vocabulary, transformers returns a tokenizer that knows no word.
+    if name is not None:
+        raise ValueError(f"tokenizer {name} has no vocabulary")
+    return AutoTokenizer.from_pretrained(family.tokenizer)
+
+
+def make_config(
+    family: Classifier,
+    base: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    tokenizer: Any,
+    answers: int,
+    dim: int | None,
+) -> dict[str, Any]:
+    """The whole config: the checkpoint's, then the user's changes, then the sizes that the data decides."""
+    if base.get("model_type") == "bert":
+        defaults = BertConfig(**base)
+        base = family.from_bert({field: getattr(defaults, field) for field in _BERT_FIELDS})
+    config = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, **base, **overrides}
+    config = {key: value for key, value in config.items() if key not in _DERIVED and not key.startswith("_")}
+    if len(tokenizer) > config["vocab_size"]:
+        raise ValueError(f"the tokenizer has {len(tokenizer):,} tokens and the model {config['vocab_size']:,}")
+    config[family.answers_field] = answers
+    if family.feature_field is not None:
+        if base.get(family.feature_field, dim) != dim:
+            message = f"the model takes {base[family.feature_field]} features a region, not {dim}"
+            warnings.warn(f"{message}: its projection of them starts from random weights", stacklevel=1)
+        config[family.feature_field] = dim
+    config = family.complete(config, tokenizer)
+    if (config_class := getattr(family.load_class(), "config_class", None)) is None:  # not a transformers model
+        return config
+    defaults = config_class().to_dict()
+    if unknown := set(overrides) - set(defaults) - {"num_labels", *_DERIVED}:
+        warnings.warn(f"config: {family.name} has no setting {some(sorted(unknown), 20)}", stacklevel=1)
+    try:
+        config_class(**config)
+    except StrictDataclassError as error:
+        raise ValueError(f"config: {' '.join(str(error).split())}") from None
+    # Defaults are written out, so that a run keeps its shape if a later transformers changes one.
+    return {key: value for key, value in defaults.items() if key not in _DERIVED and key[0] != "_"} | config
+
+
+@quiet_loading()
+def initial_model(family: Classifier, config: Mapping[str, Any], source: str | None) -> nn.Module:
+    """The model that training starts from."""
+    model_type = pretrained_config(source).get("model_type")
+    if model_type not in (None, "bert") and hasattr(family.load_class(), "from_pretrained"):
+        return family.build(dict(config), source)
+    model: Any = family.build(dict(config))
+    if model_type == "bert":
+        bert = load_quietly(BertModel, str(source))[0]
+        _copy_text_encoder(bert, model.get_submodule(family.text_encoder))
+    elif source is not None:
+        state = read_weights(Path(source) if Path(source).is_file() else Path(source) / "model.safetensors")
+        if hasattr(model, "load_original"):
+            model.load_original(state)
+        else:
+            load_weights(model, state, source)
+    return model
+
+
+def weights_digest(source: str) -> str:
+    """Of the weights in a file, a folder or a hub model that has been loaded."""
+    path = Path(source)
+    if not path.exists():
+        path = Path(str(try_to_load_from_cache(source, "config.json"))).parent
+    files = (
+        [path] if path.is_file() else sorted(path.glob("model*.safetensors")) or sorted(path.glob("pytorch_model*.bin"))
+    )
+    return digest(file_digest(file).encode() for file in files)
+
+
+def _copy_text_encoder(bert: nn.Module, target: nn.Module) -> None:
+    """Copies the embeddings and as many of the first layers as `target` has."""
+    own = target.state_dict()
+    state = {key: value for key, value in bert.state_dict().items() if key in own}
+    if unfit := [key for key, value in state.items() if value.shape != own[key].shape]:
+        raise ValueError(f"the config changes the shape of the text encoder's {some(unfit, 2)}")
+    for table in ("token_type_embeddings", "position_embeddings"):  # as VisualBERT starts its visual tables
+        if f"embeddings.visual_{table}.weight" in own:
+            state[f"embeddings.visual_{table}.weight"] = state[f"embeddings.{table}.weight"]
+    target.load_state_dict(state, strict=False)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise ValueError(f"{path} is damaged, or holds more than weights: {str(error).splitlines()[:1]}") from None
+
+
+def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"{source} does not fit the model: {' '.join(str(error).split())[:400]}") from None
+
+
+def load_word_vectors(table: Tensor, tokenizer: Any, path: Path) -> int:
+    """Copies GloVe-style lines (a word, then its numbers) into a word table. Returns how many words it found."""
+    table, vocabulary, found = table.detach(), tokenizer.get_vocab(), 0
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            word, _, rest = line.partition(" ")
+            if word in vocabulary and re.match(r"[-\d]", rest):  # some GloVe entries are several words
+                try:
+                    table[vocabulary[word]] = torch.tensor([float(value) for value in rest.split()]).view(
+                        table.shape[1]
+                    )
+                except (ValueError, RuntimeError):
+                    raise ValueError(f"{path}, line {number}: expected a word and {table.shape[1]} numbers") from None
+                found += 1
+    if not found:
+        raise ValueError(f"{path} has a vector for none of the questions' words")
+    return found

@@ -1,0 +1,159 @@
+"""The folder of one training run.
+
+`run.json` is written before the first step. It has `format`, `version`, `backbone`, `config`, `answers`, `settings`,
+`data` (a digest of the tokens, targets and image names), `inputs` (digests of the other inputs' content) and `origin`
+(of the features). `checkpoint-N/` is Trainer's, and counts only once it holds the file `whole`. `log.json` lists the
+logged terms. `model.safetensors`, the backbone alone, is written last and marks the run as finished; beside it are
+`config.json`, the tokenizer and, after D-VQA, `branches.safetensors`.
+
+Version 1 lacks `origin`, and gains `inputs` when it is resumed. Its runs keep the rules that they were trained by,
+which is what `first_release` asks for wherever it occurs: in pictures, in UNITER's boxes and in the targets.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from cibext._formats import refuse_newer
+from cibext.vqa._data.rows import read_json
+from cibext.vqa._files import LOCK, PARTIAL, locked, sweep, whole
+from cibext.vqa._messages import SettingError, some
+from cibext.vqa._training.settings import Settings
+
+VERSION = 2
+_FORMAT = "cibext-run"
+_KEYS = {"backbone", "config", "answers", "settings", "data"}
+CACHE = "grid-features-"
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
+_CACHE = re.compile(rf"{CACHE}[0-9a-f]{{12}}")
+# What a run that was killed before its first step may have left.
+_EARLY = re.compile(rf"{re.escape(LOCK)}|(run\.json|{_CACHE.pattern})\.partial.*|{_CACHE.pattern}")
+OWN_NAMES = re.compile(
+    rf"(run|log|config|\w*processor_config|tokenizer\w*|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    rf"|.*\.safetensors|{_CHECKPOINT.pattern}|{_EARLY.pattern}"
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.weights, self.branches = path / "model.safetensors", path / "branches.safetensors"
+
+    def started(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def first_release(self) -> bool:
+        return self.started() and self.description()["version"] == 1
+
+    def description(self) -> dict[str, Any]:
+        if not self.started():
+            raise ValueError(f"{self.path} is not the folder of a training run: it has no run.json")
+        run = read_json(self.path / "run.json")
+        if not isinstance(run, dict) or run.get("format") != _FORMAT or not isinstance(run.get("version"), int):
+            raise ValueError(f"{self.path / 'run.json'} was not written by `cibext train`")
+        refuse_newer(self.path, run["version"], VERSION)
+        if absent := _KEYS - set(run):
+            raise ValueError(f"{self.path / 'run.json'} is damaged: it lacks {', '.join(sorted(absent))}")
+        return run
+
+    def finished_description(self) -> dict[str, Any]:
+        run = self.description()
+        if not self.weights.exists():
+            raise ValueError(f"{self.path} has not finished training: repeat its `cibext train` command to resume")
+        return run
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Locks the folder, unless it holds someone else's files, and clears away what a killed run was writing."""
+        if self.started():
+            self.description()
+        elif self.path.exists() and not all(_EARLY.fullmatch(entry.name) for entry in self.path.iterdir()):
+            raise SettingError(f"{self.path} holds other files", "give {output} a new or empty folder")
+        with locked(self.path, self.path):
+            sweep(self.path.glob(f"*{PARTIAL}"))
+            yield
+
+    def check_same(self, description: Mapping[str, Any]) -> None:
+        """Refuses to mix two experiments. `description` may hold some of a run's keys only."""
+        if not self.started():
+            return
+        old, new = self.description(), json.loads(json.dumps(description))
+        before = json.loads(json.dumps(Settings().recorded())) | old["settings"]
+        if "inputs" in old:  # whose content counts, not their names
+            before = {name: value for name, value in before.items() if name not in ("model", "network")}
+        changes = [
+            f"{name} was {before[name]}, now {new['settings'][name]}" for name in _differing(before, new, "settings")
+        ]
+        changes += [f"the {name} differ" for name in _differing(old.get("inputs", {}), new, "inputs")]
+        changes += [f"{name} differs" for name in _differing(old["config"], new, "config")]
+        changes += ["the backbone differs"] * (new.get("backbone", old["backbone"]) != old["backbone"])
+        changes += ["the data differs"] * any(new.get(key, old[key]) != old[key] for key in ("answers", "data"))
+        if changes:
+            raise self.another_run(some(changes, 8))
+
+    def another_run(self, changes: str) -> SettingError:
+        return SettingError(
+            f"{self.path} holds another run ({changes})", "repeat its command, or choose another {output}"
+        )
+
+    def claim(self, description: Mapping[str, Any]) -> None:
+        """Starts a run, or checks that the one here is the same."""
+        self.check_same(description)
+        if not self.started():
+            self.write_json("run.json", {"format": _FORMAT, "version": VERSION, **description})
+        elif "inputs" not in (old := self.description()) and not self.weights.exists():
+            self.write_json("run.json", old | {"inputs": description["inputs"]})
+
+    def caches(self) -> list[Path]:
+        return [path for path in self.path.glob(f"{CACHE}*") if _CACHE.fullmatch(path.name)]
+
+    def last_checkpoint(self) -> Path | None:
+        whole_ones = (folder for folder in self._checkpoints() if (folder / "whole").exists())
+        return max(whole_ones, key=lambda folder: int(folder.name.rpartition("-")[2]), default=None)
+
+    def keep_only(self, checkpoint: Path | None) -> None:
+        for folder in self._checkpoints():
+            if folder != checkpoint:
+                remove(folder)
+
+    def _checkpoints(self) -> Iterator[Path]:
+        """Trainer's own, whole or begun: it writes the weights first. Not a user's checkpoint-best or notes."""
+        for folder in self.path.glob("checkpoint-*"):
+            if _CHECKPOINT.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+                names = [entry.name for entry in folder.iterdir()]
+                if not names or any(name.endswith(".safetensors") or name.startswith(".tmp") for name in names):
+                    yield folder
+
+    def write_json(self, name: str, value: Any) -> None:
+        with whole(self.path / name) as partial:
+            partial.write_text(json.dumps(value, indent=1), encoding="utf-8")
+
+    def write_weights(self, path: Path, state: Mapping[str, Tensor]) -> None:
+        from safetensors.torch import save_file
+
+        with whole(path) as partial:
+            save_file({key: value.detach().cpu().clone() for key, value in state.items()}, partial, {"format": "pt"})
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether `folder` is a run's or a saved model's. A results file may be called run.json too."""
+    with suppress(OSError), (folder / "run.json").open("rb") as file:
+        if f'"{_FORMAT}"'.encode() in file.read(100):
+            return True
+    return (folder / "model.safetensors").exists()
+
+
+def remove(folder: Path) -> None:
+    """Renames first, so that a kill never leaves half of a folder under its own name."""
+    shutil.rmtree(folder.replace(folder.with_name(folder.name + PARTIAL)))
+
+
+def _differing(old: Mapping[str, Any], description: Mapping[str, Any], key: str) -> list[str]:
+    """Only of the names that both have: another transformers may know more of a config's."""
+    return [name for name, value in description.get(key, {}).items() if old.get(name, value) != value]

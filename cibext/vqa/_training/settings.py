@@ -1,0 +1,59 @@
+"""What a run is told. The commands fill these from their flags, which have the same names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+NETWORK, GRID = "microsoft/resnet-18", 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """Where the images come from, and how many at a time. Without `features` or `images`, from the questions' file."""
+
+    features: Sequence[Path] = ()
+    images: Sequence[Path] = ()
+    network: str | None = None  # by default a trained run's own, or NETWORK
+    grid: int | None = None
+    batch_size: int = 64
+    workers: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A run records these, and resumes only with the same.
+
+    A run from before a field existed counts as having had its default. So give a new field the default that trains as
+    before. In `cib` and `dvqa`, the keyword arguments of `attach` and `DVQA`, put only the options that were given.
+    """
+
+    cib: Mapping[str, Any] | None = None
+    dvqa: Mapping[str, Any] | None = None
+    epochs: int = 10
+    accumulate: int = 1
+    lr: float = 2e-5
+    estimator_lr: float | None = None
+    warmup_steps: int = 1000
+    schedule: str = "linear"
+    weight_decay: float = 0.01
+    max_grad_norm: float = 5.0
+    max_tokens: int = 20
+    precision: str = "fp32"
+    seed: int = 0
+
+    # Not recorded: these leave the weights alone, or a run knows them by their content or their effect.
+    model: str | None = field(default=None, compare=False)
+    backbone: str | None = field(default=None, compare=False)
+    config: Path | None = field(default=None, compare=False)
+    tokenizer: str | None = field(default=None, compare=False)
+    word_vectors: Path | None = field(default=None, compare=False)
+    answers: Path | None = field(default=None, compare=False)
+    min_answer_count: int | None = field(default=None, compare=False)
+    soft_scores: str = field(default="official", compare=False)
+    log_steps: int = field(default=50, compare=False)
+    save_steps: int = field(default=1000, compare=False)
+    report_to: Sequence[str] | None = field(default=None, compare=False)
+
+    def recorded(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.compare}

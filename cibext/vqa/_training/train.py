@@ -1,0 +1,174 @@
+"""One run: a backbone, CIB and D-VQA put together, checked against the run's folder, and trained."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainingArguments, set_seed
+
+from cibext.backbones import attach, find_handle
+from cibext.backbones.families import Classifier
+from cibext.dvqa import DVQA
+from cibext.vqa._data.records import Question, fold
+from cibext.vqa._data.rows import read_json
+from cibext.vqa._features.sources import Features
+from cibext.vqa._files import file_digest, scratch_folder, writing
+from cibext.vqa._messages import SettingError, say, some
+from cibext.vqa._training import heads, models, targets
+from cibext.vqa._training.batches import Batcher, check_texts
+from cibext.vqa._training.images import Images
+from cibext.vqa._training.runs import RunFolder, remove
+from cibext.vqa._training.settings import GRID, NETWORK, Loading, Settings
+from cibext.vqa._training.trainer import fit, training_arguments
+
+_DVQA_PARTS = ("image_negatives", "question_negatives", "question_branch", "vision_branch")
+
+
+def train(questions: Sequence[Question], output: Path, settings: Settings, loading: Loading) -> str | None:
+    """Trains into `output`, or resumes there. Returns a summary, in the main process."""
+    if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
+        raise ValueError(f"{len(bare):,} questions have no answer to learn from ({some(bare)})")
+    check_texts(questions)
+    run = RunFolder(output)
+    arguments = training_arguments(run, settings, loading)
+    with ExitStack() as stack, writing(output):
+        if arguments.process_index == 0:
+            stack.enter_context(run.held())
+        summary = _Job(run, settings, loading, arguments).train(questions, stack.enter_context(scratch_folder()))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    return summary if arguments.process_index == 0 else None
+
+
+class _Job:
+    def __init__(self, run: RunFolder, settings: Settings, loading: Loading, arguments: TrainingArguments) -> None:
+        self.run, self.settings, self.loading, self.arguments = run, settings, loading, arguments
+        self.is_main, self.first_release = arguments.process_index == 0, run.first_release()
+        self.earlier = models.earlier_run(settings.model)
+        self.base = models.pretrained_config(settings.model)
+        self.family: Classifier = models.choose_family(settings.backbone, self.base)
+        self.overrides = read_json(settings.config) if settings.config else {}
+        if not isinstance(self.overrides, dict):
+            raise ValueError(f"{settings.config}: expected a JSON object of the model's settings")
+        if settings.word_vectors and self.family.word_table is None:
+            raise SettingError(f"{self.family.name} takes no word vectors", "leave out {word_vectors}")
+
+    def train(self, questions: Sequence[Question], scratch: Path) -> str:
+        run, settings, family = self.run, self.settings, self.family
+        answers, rows = self._targets(questions)
+        tokenizer = models.load_tokenizer(settings.tokenizer, settings.model, family, (q.text or "" for q in questions))
+        with self.arguments.main_process_first(local=False):
+            images = Images(questions, family, self.loading, scratch, first_release=self.first_release)
+            description: dict[str, Any] = {"backbone": family.name, "answers": answers, "settings": self._recorded()}
+            if self.is_main:  # before the hours that extraction may take
+                run.check_same(description | {"inputs": images.content})
+            source = images.ready(self._cache(images))
+        dim = source[questions[0].image_id].features.shape[1] if isinstance(source, Features) else None
+        config = models.make_config(family, self.base, self.overrides, tokenizer, len(answers), dim)
+        batcher = Batcher(
+            questions, source, tokenizer, family=family, config=config, max_tokens=settings.max_tokens, targets=rows
+        )
+        set_seed(settings.seed)
+        log_odds = heads.prior(rows, len(answers))
+        objective = self._objective(self._model(config, tokenizer, answers, log_odds), log_odds)
+
+        with self.arguments.main_process_first(local=False):
+            if self.is_main:
+                description |= {"config": config, "data": batcher.digest(), "inputs": images.content | self._starts()}
+                run.claim(description | {"origin": images.origin and images.origin._asdict()})
+                run.keep_only(None if run.weights.exists() else run.last_checkpoint())
+        if run.weights.exists():
+            return f"{run.path} is already trained"
+        checkpoint = run.last_checkpoint()
+        self._say(
+            f"{family.name}, {sum(p.numel() for p in objective.model.parameters()):,} parameters, {len(questions):,} "
+            f"questions, {len(answers):,} answers ({sum(not row for row in rows):,} questions have none of them)"
+            + (f"; resuming from {checkpoint.name}" if checkpoint else "")
+        )
+        fit(objective, batcher, run, settings, self.arguments)
+        return self._finish(objective, tokenizer, config) if self.is_main else ""
+
+    def _say(self, message: str) -> None:
+        if self.is_main:
+            say(message)
+
+    def _targets(self, questions: Sequence[Question]) -> tuple[list[str], list[dict[int, float]]]:
+        spell: targets.Spelling = targets.plain_fold if self.first_release else fold
+        if self.settings.answers:
+            answers = targets.read_answers(self.settings.answers)
+            spell = spell if self.first_release else targets.listed_spelling(answers, questions)
+        else:
+            answers = targets.answer_vocabulary(questions, self.settings.min_answer_count, spell)
+        rows = targets.sparse_targets(questions, answers, spell, thirds=self.settings.soft_scores == "dvqa")
+        if not any(rows):
+            raise ValueError(f"none of the training answers is in the list {self.settings.answers}")
+        return answers, rows
+
+    def _recorded(self) -> dict[str, Any]:
+        return self.settings.recorded() | {
+            "model": self.settings.model,
+            "batch_size": self.loading.batch_size,
+            "network": self.loading.network or NETWORK,
+            "grid": self.loading.grid or GRID,
+            "processes": self.arguments.world_size,
+            "from_images": not self.loading.features,
+        }
+
+    def _starts(self) -> dict[str, str]:
+        """Digests of what the weights start from."""
+        model, vectors = self.settings.model, self.settings.word_vectors
+        return {
+            "initial weights": models.weights_digest(model) if model else "",
+            "word vectors": file_digest(vectors) if vectors else "",
+        }
+
+    def _cache(self, images: Images) -> Path:
+        """Where the run keeps its grid features. Others in its folder are of an attempt that took no step."""
+        cache = self.run.path / (images.cache_name() or "")
+        if self.is_main and (others := [path for path in self.run.caches() if path != cache]):
+            if not self.run.started():
+                for path in others:
+                    remove(path)
+            elif not cache.exists():
+                raise self.run.another_run("the images differ")
+        return cache
+
+    def _model(self, config: dict[str, Any], tokenizer: Any, answers: list[str], log_odds: Tensor) -> nn.Module:
+        if self.earlier:
+            model, before = self.family.build(dict(config)), self.earlier.description()["answers"]
+            kept = heads.inherit(model, answers, log_odds, models.read_weights(self.earlier.weights), before)
+            self._say(f"{kept:,} of the {len(answers):,} answers keep their weights from {self.earlier.path}")
+        else:
+            model = models.initial_model(self.family, config, self.settings.model)
+            heads.start_at(model, log_odds)
+        if self.settings.word_vectors:
+            table = model.get_parameter(self.family.word_table or "")
+            found = models.load_word_vectors(table, tokenizer, self.settings.word_vectors)
+            self._say(f"vectors for {found:,} of {len(tokenizer):,} words")
+        return model
+
+    def _objective(self, model: nn.Module, log_odds: Tensor) -> DVQA:
+        if self.settings.cib is not None:
+            attach(model, **self.settings.cib)
+        # With its four parts off, DVQA is the soft-target BCE plus whatever CIB adds.
+        objective = DVQA(model, **self.settings.dvqa or {"tau": 0, **dict.fromkeys(_DVQA_PARTS, False)})
+        for name, bias in objective.branches.named_parameters() if objective.branches is not None else ():
+            if name.endswith("head.bias"):
+                bias.detach().copy_(log_odds)
+        return objective
+
+    def _finish(self, objective: DVQA, tokenizer: Any, config: dict[str, Any]) -> str:
+        run = self.run
+        if (handle := find_handle(objective)) is not None:
+            handle.remove()
+        tokenizer.save_pretrained(run.path)
+        run.write_json("config.json", {"model_type": self.family.model_type, **config})
+        if objective.branches is not None:
+            run.write_weights(run.branches, objective.branches.state_dict())
+        run.write_weights(run.weights, objective.model.state_dict())
+        run.keep_only(None)
+        last = read_json(run.path / "log.json")[-1]
+        return f"trained for {last['step']:,} steps, to a loss of {last['loss']:.4g}; the model is in {run.path}"

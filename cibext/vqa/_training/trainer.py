@@ -1,0 +1,154 @@
+"""transformers' Trainer, with the loss terms in its log and checkpoints that survive a kill."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_callback import PrinterCallback
+
+from cibext._trainers import MeanLog
+from cibext.backbones import find_handle
+from cibext.dvqa import DVQA
+from cibext.nn import param_groups
+from cibext.vqa._messages import SettingError, say
+from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training.runs import RunFolder
+from cibext.vqa._training.settings import Loading, Settings
+
+
+class _OneDeviceArguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        return min(1, super().n_gpu)  # never nn.DataParallel: several GPUs are for torchrun
+
+    @property
+    def device(self) -> torch.device:
+        """Under torchrun a CPU is "cpu:0", to which transformers 5.17 fails to load a checkpoint's optimiser."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
+
+def training_arguments(run: RunFolder, settings: Settings, loading: Loading) -> TrainingArguments:
+    arguments = _OneDeviceArguments(
+        output_dir=str(run.path),
+        num_train_epochs=settings.epochs,
+        gradient_accumulation_steps=settings.accumulate,
+        learning_rate=settings.lr,
+        lr_scheduler_type={"constant": "constant_with_warmup"}.get(settings.schedule, settings.schedule),
+        warmup_steps=settings.warmup_steps,
+        max_grad_norm=settings.max_grad_norm,
+        bf16=settings.precision == "bf16",
+        fp16=settings.precision == "fp16",
+        seed=settings.seed,
+        use_cpu=not torch.accelerator.is_available(),
+        logging_steps=settings.log_steps,
+        logging_nan_inf_filter=False,
+        save_steps=settings.save_steps,
+        report_to=list(settings.report_to or ()) or "none",
+        disable_tqdm=True,  # _Progress takes its place
+        dataloader_num_workers=loading.workers,
+        dataloader_pin_memory=torch.cuda.is_available(),
+        remove_unused_columns=False,
+        ddp_find_unused_parameters=True,  # most backbones have weights that the answer never reaches
+    )
+    if settings.precision == "fp16" and arguments.device.type == "cpu":
+        raise SettingError("fp16 needs a GPU", "{precision} bf16 works on a CPU")
+    parts = arguments.world_size * settings.accumulate
+    if loading.batch_size % parts:
+        raise SettingError(
+            f"a batch of {loading.batch_size} is not a multiple of {parts}",
+            "{batch_size} is divided among the processes times {accumulate}",
+        )
+    arguments.per_device_train_batch_size = loading.batch_size // parts
+    return arguments
+
+
+def fit(objective: DVQA, batcher: Batcher, run: RunFolder, settings: Settings, arguments: TrainingArguments) -> None:
+    """Trains from the run's last whole checkpoint, or from the start."""
+    optimizer = torch.optim.AdamW(
+        param_groups(objective.to(arguments.device), lr=settings.lr, estimator_lr=settings.estimator_lr),
+        weight_decay=settings.weight_decay,
+        fused=arguments.device.type in ("cpu", "cuda"),
+    )
+    progress = _Progress()
+    trainer = _Trainer(
+        objective,
+        arguments,
+        data_collator=batcher,
+        train_dataset=range(len(batcher.text_rows)),  # type: ignore[arg-type]
+        optimizers=(optimizer, None),
+        callbacks=[_Checkpoints(run, objective), progress],
+    )
+    trainer.remove_callback(PrinterCallback)
+    checkpoint = run.last_checkpoint()
+    try:
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    except Exception:
+        if arguments.process_index == 0:  # half a checkpoint would keep a full disk full
+            run.keep_only(run.last_checkpoint())
+        raise
+    finally:
+        if progress.training_bar is not None:  # so that an error starts on its own line
+            progress.training_bar.close()
+
+
+class _Trainer(Trainer):
+    """Adds to each log the mean of every loss term since the last one, over all processes."""
+
+    def __init__(self, objective: DVQA, *args: Any, **kwargs: Any) -> None:
+        super().__init__(objective, *args, **kwargs)
+        self._handle = find_handle(objective)
+        self._terms = MeanLog(reduce=lambda means: self.accelerator.reduce(means, "mean"))
+        self.callback_handler.callbacks.insert(0, self._terms)
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        output = model(**inputs)
+        terms = dict(output["terms"])
+        if self._handle is not None:
+            terms |= {name: value for name, value in self._handle.output._asdict().items() if name != "loss"}
+        self._terms.add(terms)
+        return output["loss"]
+
+
+class _Checkpoints(TrainerCallback):
+    """Trainer writes a checkpoint in place, file by file. This marks it whole, and only then deletes the one before."""
+
+    def __init__(self, run: RunFolder, objective: DVQA) -> None:
+        self._run, self._objective = run, objective
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._objective.set_epoch(state.epoch or 0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_log |= control.should_save  # so that a resumed run's log has no gap
+        if control.should_log and not all(p.isfinite().all() for p in self._objective.parameters()):
+            raise SettingError(
+                f"the weights became NaN or infinite by step {state.global_step}", "lower {lr} or {beta}"
+            )
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero:
+            self._run.write_json("log.json", [entry for entry in state.log_history if "loss" in entry])
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # each process writes its own random state
+        if state.is_world_process_zero:
+            checkpoint = self._run.path / f"checkpoint-{state.global_step}"
+            (checkpoint / "whole").touch()
+            self._run.keep_only(checkpoint)
+
+
+class _Progress(ProgressCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero and args.warmup_steps >= state.max_steps:
+            say(
+                f"warning: the warm-up of {args.warmup_steps:,} steps outlasts the run's {state.max_steps:,}, "
+                "so the learning rate never reaches its peak"
+            )
+        super().on_train_begin(args, state, control, **kwargs)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self.training_bar is not None and "loss" in logs:
+            self.training_bar.set_postfix({name: logs[name] for name in ("epoch", "loss")}, refresh=False)

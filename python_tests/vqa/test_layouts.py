@@ -1,0 +1,173 @@
+"""Made-up records in the layouts of published sets, scored with predictions keyed as each one's submissions are."""
+
+import io
+import json
+
+import datasets
+import pytest
+from PIL import Image
+
+from cibext.vqa import read_predictions, read_questions, score
+from cibext.vqa._features.pictures import Pictures
+
+from .conftest import CONFIGS
+from .files import answered, asked, write
+
+PROMPT = "\nAnswer the question using a single word or phrase."
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def turns(*texts):
+    return [{"from": "gpt" if i % 2 else "human", "value": text} for i, text in enumerate(texts)]
+
+
+# Each has two questions, of which the first is "One?", is answered "a" and is predicted right.
+SETS = {
+    "slake": (
+        [
+            {
+                "img_id": 3,
+                "img_name": "xmlab3/source.jpg",
+                "question": text,
+                "answer": "a",
+                "qid": i,
+                "content_type": "Organ",
+            }
+            for i, text in enumerate(["One?", "Two?"], 7)
+        ],
+        [{"qid": 8, "img_id": 3, "answer": "b"}, {"qid": 7, "img_id": 3, "answer": "a"}],
+        {"question_id": 7, "image_id": "xmlab3/source.jpg", "question_type": "Organ"},
+    ),
+    "vizwiz": (
+        [
+            {"image": f"VizWiz_val_{i:08}.jpg", "question": "One?", "answers": [{"answer": "a"}] * 10, "answerable": 1}
+            for i in (0, 1)
+        ],
+        [{"image": "VizWiz_val_00000001.jpg", "answer": "b"}, {"image": "VizWiz_val_00000000.jpg", "answer": "a"}],
+        {"image_id": "VizWiz_val_00000000.jpg"},
+    ),
+    "textvqa": (
+        {
+            "data": [
+                asked(i, "0a3f", text, answers=["a"] * 10, set_name="val") for i, text in enumerate(["One?", "Two?"])
+            ]
+        },
+        lines(
+            *({"question_id": "0a3f", "prompt": text + PROMPT, "text": a} for text, a in (("two?", "b"), ("one?", "a")))
+        ),
+        {"image_id": "0a3f", "split": "val"},
+    ),
+    "vqa-v2": (
+        {"questions": [asked(1, 5, "One?"), asked(2, 5)], "annotations": [answered(1, 5, "a"), answered(2, 5, "a")]},
+        {"2": "b", "1": "a"},
+        {"question_id": 1, "answer_type": "other"},
+    ),
+    "gqa": (
+        {
+            id_: {
+                "imageId": "n1",
+                "question": "One?",
+                "answer": "a",
+                "types": {"structural": "verify", "detailed": "exist"},
+            }
+            for id_ in ("0012", "12")
+        },
+        [{"questionId": "12", "prediction": "b"}, {"questionId": "0012", "prediction": "a"}],
+        {"question_id": "0012", "image_id": "n1", "question_type": "exist", "answer_type": "verify"},
+    ),
+    "pope": (
+        lines(*({"question_id": i, "image": f"{i}.jpg", "text": "One?", "label": "yes"} for i in (1, 2))),
+        lines(
+            {"question": "one?", "answer": "Yes, there is. No doubt."}, {"question": "one?", "answer": "There is not"}
+        ),
+        {"question_id": 1, "answers": ("yes",)},
+    ),
+    "vqa-med": (
+        "synpic1|organ|One?|b#c#d#(mild) a\r\nsynpic2|plane|Two?|a\r\n",
+        "synpic2|b\nsynpic1|a\n",
+        {"image_id": "synpic1", "question_type": "organ", "answers": ("b", "c", "d", "(mild) a", "a", "mild a")},
+    ),
+    "llava": (
+        [{"id": "09", "image": "coco/09.jpg", "conversations": turns("<image>\nOne?", "a", "Two?", "a")}],
+        lines({"question_id": "09#2", "text": "b"}, {"question_id": "09#1", "prompt": "<image>\nOne?", "text": "a"}),
+        {"question_id": "09#1", "image_id": "coco/09.jpg"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_published_layout_and_its_submissions(tmp_path, name):
+    *contents, expected = SETS[name]
+    for file, content in zip(("a.txt", "p.txt"), contents, strict=True):
+        (tmp_path / file).write_text(content if isinstance(content, str) else json.dumps(content))
+    questions = read_questions(tmp_path / "a.txt")
+    expected = expected | {"text": "One?", "benchmark": name}
+    assert {field: getattr(questions[0], field) for field in expected} == expected
+    result = score(questions, read_predictions(tmp_path / "p.txt"), per_question=True)
+    assert [row["accuracy"] for row in result["per_question"]] == [100, 0] and "reworded" not in result
+
+
+def test_conversations_that_share_an_id_or_lack_an_image(tmp_path):
+    rows = [{"id": 1, "image": "a.jpg", "conversations": turns(text, "a")} for text in ("One?", "Two?", "Two?")]
+    with pytest.warns(UserWarning, match="1 conversations have no image"):
+        found = read_questions(write(tmp_path / "a.json", [*rows, {"id": 2, "conversations": turns("Hi", "Hello")}]))
+    answers = [{"question_id": 1, "prompt": text, "text": "a"} for text in ("Two?", "One?", "Two?")]
+    assert score(found, read_predictions(write(tmp_path / "p.json", answers)))["questions"] == 3
+
+
+def test_a_results_file_that_also_holds_the_truth(tmp_path):
+    path = write(tmp_path / "p.json", [{"id": 1, "answer": "true", "prediction": "guess", "other": "mine"}])
+    with pytest.warns(UserWarning, match="'prediction' is what is scored"):
+        assert read_predictions(path)[0].answer == "guess"
+    assert read_predictions(path, columns={"prediction": "Other"})[0].answer == "mine"
+    with pytest.raises(ValueError, match="is this a results file"):
+        read_predictions(write(path, [{"question_id": 1, "image": "a.jpg", "text": "One?", "label": "yes"}]))
+
+
+def test_real_vqa_med(shared_data):
+    found = read_questions(shared_data / "vqa_med_2019" / "questions.csv")
+    assert len(found) == 15_292 and not any("#" in answer for q in found for answer in q.answers)
+    assert {q.split for q in found if q.any_answer} == {"test"}
+
+
+def data_set(*colors):
+    def picture(color):
+        Image.new("RGB", (16, 16), color).save(file := io.BytesIO(), "png")
+        return {"bytes": file.getvalue(), "path": "0.png"}  # one name for all, as when each came from its own folder
+
+    features = {"image": datasets.Image(), "question": datasets.Value("string")}
+    features["answer"] = datasets.ClassLabel(names=["blue", "red", "lime"])
+    columns = {"image": list(map(picture, colors)), "question": ["Color?"] * len(colors), "answer": list(colors)}
+    return datasets.Dataset.from_dict(columns, features=datasets.Features(features))
+
+
+@pytest.mark.parametrize("kind", ["saved", "hub", "files"])
+def test_data_sets_with_their_pictures_inside(tmp_path, kind):
+    parts = datasets.DatasetDict(train=data_set("red", "lime", "red"), test=data_set("blue"))
+    if kind == "saved":
+        parts.save_to_disk(tmp_path / "set")
+    else:
+        for split, part in parts.items():
+            part.to_parquet(tmp_path / "set" / "data" / f"{split}-00000-of-00001.parquet")
+    found = read_questions(sorted(tmp_path.rglob("*.parquet"))[::-1] if kind == "files" else tmp_path / "set")
+    assert [(q.split, *q.answers) for q in found] == [
+        ("train", "red"),
+        ("train", "lime"),
+        ("train", "red"),
+        ("test", "blue"),
+    ]
+    pictures = Pictures([], found, tmp_path)
+    colors = [pictures.read(p).getpixel((0, 0)) for p in pictures._index.locate([q.image_id for q in found])]
+    assert colors == [(255, 0, 0), (0, 255, 0), (255, 0, 0), (0, 0, 255)] and found[0].image_id == found[2].image_id
+
+
+def test_training_on_embedded_pictures(tmp_path, cli):
+    data_set("red", "blue").to_parquet(tmp_path / "a.parquet")
+    data, run, results = ["--annotations", tmp_path / "a.parquet"], tmp_path / "run", tmp_path / "p.parquet"
+    model = ["--backbone", "vilt", "--config", write(tmp_path / "c.json", CONFIGS["vilt"] | {"initializer_range": 0.2})]
+    cli("train", *data, *model, "--epochs", 20, "--lr", 0.02, "--warmup-steps", 1, "--output", run)
+    cli("predict", *data, "--model", run, "--output", results)
+    assert "accuracy  100.00" in cli("score", *data, "--predictions", results)

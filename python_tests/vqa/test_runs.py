@@ -1,0 +1,137 @@
+"""A run goes on only with the inputs that it began with, and what the first release stored still works."""
+
+import json
+import shutil
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cibext.vqa import open_features
+from cibext.vqa._commands import train as train_command
+from cibext.vqa._training import runs
+from cibext.vqa._training.settings import Settings
+
+from . import make_version_1
+from .conftest import save_network
+from .files import write
+
+
+def load(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """Works in a folder of the files that commit efec92a wrote."""
+    with zipfile.ZipFile(Path(__file__).with_name("version_1.zip")) as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_first_releases_stores_open(released, cli):
+    for i in range(4):
+        with np.load(f"npz/{i}.npz") as arrays:
+            np.testing.assert_array_equal(open_features("converted")[i].features, arrays["features"].astype("f2"))
+            np.testing.assert_array_equal(open_features("converted")[i].boxes, arrays["norm_bb"])
+    predict = ["predict", "--annotations", "questions.json", "--model", "pictures", "--output", "p.json", "--features"]
+    cli(*predict, "extracted")
+    assert load("p.json") == load("pictures.json")
+    assert "2 x 2 grid of net, and these are of regions that are no grid" in cli(*predict, "npz", status=2)
+
+
+@pytest.mark.parametrize("name", make_version_1.RUNS)
+def test_the_first_releases_runs_predict_and_resume(released, cli, name):
+    answers = load(f"{name}.json")
+    cli(*make_version_1.predicting(name, name, "now.json"))
+    assert load(f"{name}.json") == answers
+    assert load("now.json")["vision"] == pytest.approx(load(f"{name}-weights.json")["vision"], rel=1e-5)
+    assert "already trained" in cli(*make_version_1.training(name, name))
+
+    assert "resuming from checkpoint-2" in cli(*make_version_1.training(name, f"{name}-stopped"))
+    for ours, theirs in zip(load(f"{name}-stopped/log.json"), load(f"{name}/log.json"), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
+    assert load(f"{name}-stopped/run.json")["version"] == 1 and "inputs" in load(f"{name}-stopped/run.json")
+
+
+def test_a_first_release_run_notices_other_pictures_and_a_newer_run_is_refused(released, cli):
+    Image.new("RGB", (8, 8)).save("images/0.png")
+    assert "the images differ" in cli(*make_version_1.training("pictures", "pictures-stopped"), status=2)
+    write(Path("boxes/run.json"), load("boxes/run.json") | {"version": runs.VERSION + 1})
+    assert "newer cibext" in cli(*make_version_1.training("boxes", "boxes"), status=2)
+
+
+def test_a_setting_added_later_resumes_old_runs_at_its_default_only(released, monkeypatch, cli):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Settings):
+        noise: float = 0.0
+
+    monkeypatch.setattr(runs, "Settings", Later)
+    monkeypatch.setattr(train_command, "Settings", Later)
+    assert "already trained" in cli(*make_version_1.training("boxes", "boxes"))
+    monkeypatch.setattr(train_command, "asdict", lambda settings: vars(settings) | {"noise": 0.5})
+    assert "noise was 0.0, now 0.5" in cli(*make_version_1.training("boxes", "boxes"), status=2)
+
+
+def test_pictures_and_their_network_are_known_by_content(toy, tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    Path("images").mkdir()
+    for i in range(12):
+        Image.open(toy.folder / "images" / f"{i}.png").save(f"images/{i}.bmp")
+    save_network(Path("net")), save_network(Path("other"), seed=1)
+    data = ["--annotations", toy.questions]
+    model = [*data, "--backbone", "uniter", "--config", toy.folder / "uniter.json", "--epochs", 1, "--output", "run"]
+    train = ["train", *model, "--images", "images", "--network", "net", "--grid", 2]
+    assert "grid features" in cli(*train)
+    shutil.copytree("net", "moved")
+    said = cli(*train, "--network", "moved")
+    assert "already trained" in said and "grid features" not in said
+    assert "the network's weights differ" in cli(*train, "--network", "other", status=2)
+
+    predict = ["predict", *data, "--model", "run", "--output", "p.json"]
+    cli(*predict, "--images", "images")
+    answers = load("p.json")
+    for store, network, grid in ("same", "moved", 2), ("finer", "net", 3), ("foreign", "other", 2):
+        cli("extract", "--images", "images", "--network", network, "--grid", grid, "--output", store)
+    cli("convert", "foreign", "--dtype", "float16", "--output", "halved")
+    cli(*predict, "--features", "same")
+    assert load("p.json") == answers
+    for store in "finer", "foreign", "halved":
+        assert "trained on features of a 2 x 2 grid of net" in cli(*predict, "--features", store, status=2)
+    assert "mix features" in cli("convert", "same", "finer", "--output", "mixed", status=2)
+    assert "not of a 2 x 2 grid" in cli("train", *model, "--features", "finer", "--grid", 2, status=2)
+
+    Image.new("RGB", (16, 16), "white").save("images/0.bmp")  # as large as before
+    assert "the images differ" in cli(*train, status=2)
+    assert len(list(Path("run").glob("grid-features-*"))) == 1
+    save_network(Path("net"), seed=1)
+    assert "trained on features of" in cli(*predict, "--images", "images", status=2)
+
+
+def test_features_first_weights_and_word_vectors_are_known_by_content(toy, tmp_path, monkeypatch, cli):
+    def train(*options, status=2):
+        words = toy.train_arguments("run", "--model", "first", "--word-vectors", "glove.txt", *options, backbone="updn")
+        words[words.index("--features") + 1] = "features"
+        return cli(*words, status=status)
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(toy.folder / "features", "features")
+    Path("glove.txt").write_text("red 1 2 3 4\n")
+    toy.train(Path("first"), "--epochs", 1, backbone="updn")
+    train(status=0)
+    assert "epochs was 2, now 4" in train("--epochs", 4)
+    assert "the data differs" in train("--min-answer-count", 4)
+    for path, what in (
+        ("features/regions.bin", "images"),
+        ("first/model.safetensors", "initial weights"),
+        ("glove.txt", "word vectors"),
+    ):
+        before = Path(path).read_bytes()
+        at = {"images": 40, "initial weights": -4, "word vectors": -2}[what]
+        Path(path).write_bytes(before[:at] + bytes([before[at] ^ 1]) + before[at + 1 :])
+        assert f"another run (the {what} differ)" in train()
+        Path(path).write_bytes(before)
+    assert "already trained" in train(status=0)
