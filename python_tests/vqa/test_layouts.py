@@ -7,10 +7,11 @@ import datasets
 import pytest
 from PIL import Image
 
-from cibext.vqa import read_predictions, read_questions, score
+from cibext.vqa import open_features, read_predictions, read_questions, score
+from cibext.vqa._data.records import picture_name
 from cibext.vqa._features.pictures import Pictures
 
-from .conftest import CONFIGS
+from .conftest import CONFIGS, save_network
 from .files import answered, asked, write
 
 PROMPT = "\nAnswer the question using a single word or phrase."
@@ -160,7 +161,7 @@ def test_data_sets_with_their_pictures_inside(tmp_path, kind):
         ("test", "blue"),
     ]
     pictures = Pictures([], found, tmp_path)
-    colors = [pictures.read(p).getpixel((0, 0)) for p in pictures._index.locate([q.image_id for q in found])]
+    colors = [pictures.read(p).getpixel((0, 0)) for p in pictures._index.locate(list(map(picture_name, found)))]
     assert colors == [(255, 0, 0), (0, 255, 0), (255, 0, 0), (0, 0, 255)] and found[0].image_id == found[2].image_id
 
 
@@ -171,3 +172,24 @@ def test_training_on_embedded_pictures(tmp_path, cli):
     cli("train", *data, *model, "--epochs", 20, "--lr", 0.02, "--warmup-steps", 1, "--output", run)
     cli("predict", *data, "--model", run, "--output", results)
     assert "accuracy  100.00" in cli("score", *data, "--predictions", results)
+
+
+def test_features_of_embedded_pictures_serve_no_others_of_the_same_name(toy, tmp_path, cli):
+    for color in "red", "blue":
+        data_set(color).to_parquet(tmp_path / f"{color}.parquet")
+    red, blue = (["--annotations", tmp_path / f"{color}.parquet"] for color in ("red", "blue"))
+    cli("extract", *red, "--network", save_network(tmp_path / "net"), "--output", tmp_path / "store")
+    train = ["train", "--features", tmp_path / "store", "--backbone", "updn", "--config", toy.folder / "updn.json"]
+    assert "lacks 1 of the 1 images" in cli(*train, *blue, "--output", tmp_path / "run", status=2)
+    assert len(open_features(tmp_path / "store")["0.png"].boxes) == 36
+
+
+def test_an_image_folder_names_its_pictures_from_its_root(tmp_path):
+    for split in "train", "test":
+        (tmp_path / split).mkdir()
+        Image.new("RGB", (2, 2)).save(tmp_path / split / "0.png")
+        (tmp_path / split / "metadata.csv").write_text("file_name,question,answer\n0.png,What?,a\n")
+    assert [(q.image_id, q.split) for q in read_questions(tmp_path)] == [
+        ("train/0.png", "train"),
+        ("test/0.png", "test"),
+    ]

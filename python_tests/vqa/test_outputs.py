@@ -126,10 +126,12 @@ def test_a_killed_command_leaves_nothing_for_long(monkeypatch, tmp_path, cli):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for folder in Path(f"store{PARTIAL}"), Path(f"x{PARTIAL}-scratch"):  # as SIGKILL leaves them
         (folder / "new" / "store").mkdir(parents=True), (folder / LOCK).touch()
+    for name in "store.partial-k3j_9x2a/store/regions.bin", "store.partial-my_notes/store/notes.txt":
+        Path(name).parent.mkdir(parents=True), Path(name).touch()
     cli("convert", "f.tsv", "--output", "store")
     with scratch_folder() as first, scratch_folder():
         assert first.exists()
-    assert sorted(os.listdir()) == ["f.tsv", "store"]
+    assert sorted(os.listdir()) == ["f.tsv", "store", "store.partial-my_notes"]
 
 
 @contextmanager

@@ -111,6 +111,15 @@ def test_pictures_and_their_network_are_known_by_content(toy, tmp_path, monkeypa
     assert "trained on features of" in cli(*predict, "--images", "images", status=2)
 
 
+def test_a_damaged_picture_stops_a_run_before_it_begins(toy, tmp_path, cli):
+    shutil.copytree(toy.folder / "images", tmp_path / "images")
+    (tmp_path / "images" / "8.png").write_text("cut short")
+    words = toy.train_arguments(tmp_path / "run", backbone="vilt")
+    words[words.index("--images") + 1] = tmp_path / "images"
+    assert "8.png is not a readable picture" in cli(*words, status=2)
+    assert not (tmp_path / "run").exists()
+
+
 def test_features_first_weights_and_word_vectors_are_known_by_content(toy, tmp_path, monkeypatch, cli):
     def train(*options, status=2):
         words = toy.train_arguments("run", "--model", "first", "--word-vectors", "glove.txt", *options, backbone="updn")

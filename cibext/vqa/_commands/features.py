@@ -6,6 +6,7 @@ from typing import Any
 
 from cibext.vqa._commands import flags
 from cibext.vqa._commands.outputs import check_unowned
+from cibext.vqa._data.records import picture_name
 from cibext.vqa._features.sources import convert
 from cibext.vqa._files import scratch_folder
 from cibext.vqa._training.settings import GRID, NETWORK
@@ -47,7 +48,7 @@ def _extract(args: Namespace) -> str:
     questions = flags.load_questions(args, "all") if args.annotations or args.questions else []
     with scratch_folder() as scratch:
         pictures = Pictures(args.images, questions, scratch)
-        wanted = pictures._index.locate([question.image_id for question in questions])
+        wanted = pictures._index.locate(list(map(picture_name, questions)))
         network = GridNetwork(args.network or NETWORK, args.grid or GRID)
         count = network.extract(pictures, sorted(set(wanted)) or range(len(pictures._paths)), args.output)
     return f"{count:,} images in {args.output}"

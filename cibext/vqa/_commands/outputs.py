@@ -36,7 +36,8 @@ def check_outputs(args: Namespace, *outputs: Path) -> None:
         ):
             raise ValueError(f"{output} is a folder or one of the inputs; name another file to write")
         output.parent.mkdir(parents=True, exist_ok=True)
-        if not os.access(output if output.exists() else output.parent, os.W_OK):
+        folders = [] if output.exists() and not output.is_file() else [output.resolve().parent]
+        if not all(os.access(path, os.W_OK) for path in (output, *folders) if path.exists()):
             raise ValueError(f"{output} cannot be written: permission denied")
 
 

@@ -11,7 +11,7 @@ from cibext.vqa._commands import flags
 from cibext.vqa._commands.outputs import check_outputs
 from cibext.vqa._data.predictions import read_predictions
 from cibext.vqa._data.questions import read_questions, select_split
-from cibext.vqa._data.records import Question, fold, type_of
+from cibext.vqa._data.records import Question, fold, picture_name, type_of
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._files import scratch_folder, whole
 from cibext.vqa._messages import some
@@ -121,13 +121,15 @@ def _attention(args: Namespace) -> Any:
         raise ValueError(f"--ids names {len(questions)} questions; a picture holds 12")
     with scratch_folder() as scratch:
         folder = Pictures(args.images, questions, scratch)
-        pictures = [folder.read(position) for position in folder._index.locate([q.image_id for q in questions])]
+        pictures = [folder.read(position) for position in folder._index.locate(list(map(picture_name, questions)))]
     rows = {}
     for name, run in _named(args.model).items():
         with Predictor(run, questions, flags.typed(Loading, args)) as predictor:
             found = zip(questions, pictures, predictor.attention(), predictor.answers(), strict=True)
             rows[name] = [
-                plots.Attended(picture, question.text or "", answer, predictor.images[question.image_id].boxes, weights)
+                plots.Attended(
+                    picture, question.text or "", answer, predictor.images[picture_name(question)].boxes, weights
+                )
                 for question, picture, weights, answer in found
             ]
     return plots.attended_regions(rows)

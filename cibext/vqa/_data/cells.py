@@ -40,6 +40,8 @@ def identifier(value: Any, name: str) -> int | str:
 def answer(value: Any) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, dict) and "answer" in value:
+        return answer(value["answer"])
     if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
         return str(value).removesuffix(".0")
     if isinstance(value, dict):

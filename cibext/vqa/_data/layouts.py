@@ -111,7 +111,7 @@ LAYOUTS = (
     Layout("pope", ("text", "label"), {"question": "text"}),
     Layout("pope", ("query", "label"), {"question": "query"}),
     Layout("llava", ("text",), {"question": "text", "question_type": "category"}, finish=_llava, ids_repeat=True),
-    Layout("vqa-med", (), {"question_type": "category"}, image=re.compile(r"\bsynpic\d"), finish=_vqa_med),
+    Layout("vqa-med", (), {"question_type": "category"}, image=re.compile(r"(?i)\bsynpic\d"), finish=_vqa_med),
     Layout("lxmert", ("sent", "img_id")),
     Layout("vqa-v2", ("question_id", "image_id")),
     Layout("custom"),

@@ -108,8 +108,9 @@ class ImageIndex:
     def _search(self, image_id: int | str) -> int | None:
         name = _parse(image_id)
         found = self._exact.get(str(image_id)) or self._under.get((name.folders, name.key), [])
-        for start in range(1, len(name.folders) + 1):  # as few leading folders ignored as may be
-            found = found or self._in.get((name.folders[start:], name.key), [])
+        folders = name.folders[-100:]  # no file lies deeper
+        for start in range(1, len(folders) + 1):  # as few leading folders ignored as may be
+            found = found or self._in.get((folders[start:], name.key), [])
         for fits in (
             lambda position: not self._ignored(name, position),
             lambda position: _parse(self.names[position]).stem == name.stem,

@@ -202,6 +202,8 @@ def _image(row: Row, names: Sequence[str]) -> Row:
             if len(value) > 1:
                 raise ValueError(f"{len(value)} images are given, and a question takes one")
             value = value[0]
+        if isinstance(value, dict):  # `datasets` writes this to JSON
+            value = value.get("path") or value
         if isinstance(value, Embedded):
             fields.setdefault("_picture", value)
         elif value is not None:

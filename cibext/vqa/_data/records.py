@@ -68,6 +68,12 @@ class Prediction:
     text: str | None = None
 
 
+def picture_name(question: Question) -> int | str:
+    """The name to find an image by. An embedded one lies in a folder named for its content, as it were, so that the
+    features of one file's 0.jpg are not taken for another's."""
+    return f"{question._picture.digest[:16]}/{question.image_id}" if question._picture else question.image_id
+
+
 def fold(text: str) -> str:
     """Ignores letter case, spacing and Unicode's two ways to write an accent, and nothing else."""
     return " ".join(unicodedata.normalize("NFC", text).lower().split())

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,10 @@ def read_rows(path: Path, known: Collection[str], bare: Mapping[int, Sequence[st
         for place, row in _rows(file, frozenset(known), bare):
             if split and row.get("split") is None:
                 row["split"] = split
+            if (
+                file != path and file.stem == "metadata" and isinstance(row.get("file_name"), str)
+            ):  # an image folder's, beside its metadata
+                row["file_name"] = os.path.relpath(file.parent.resolve() / row["file_name"], path.resolve())
             yield f"{file}, {place}", row
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from cibext.vqa._messages import SettingError, some
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_BARE_ROW = re.compile(r"[^\s|]*\d[^\s|]*\s*\|")  # VQA-Med: an image's name, then a bar
+_BARE_ROW = re.compile(r"(?:synpic\d+(?=[,;\t])|[^\s|]*\d[^\s|]* *(?=\|))(.)")  # VQA-Med: an image, then the delimiter
 
 
 @lru_cache(maxsize=1024)
@@ -58,8 +58,10 @@ def _header(
         readings, key=lambda reading: (len(set(reading[2]).intersection(known)), sum(map(bool, reading[2])) > 1)
     )
     count, first = len(set(header).intersection(known)), next(line for line in lines if line.strip())
-    if count < 2 and _BARE_ROW.match(first) and first.count("|") + 1 in bare:
-        return 0, "|", bare[first.count("|") + 1]
+    if count < 2 and (row := _BARE_ROW.match(first[:300])):
+        width = len(next(csv.reader([first.rstrip().rstrip(row[1])], delimiter=row[1])))
+        if width in bare:
+            return 0, row[1], bare[width]
     if not count or sum(map(bool, header)) < 2:
         raise SettingError(
             f"{path}: found no header row with known column names; it begins {some([first.strip()[:80]])}",

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from cibext.vqa._data.arrow import picture_bytes
 from cibext.vqa._data.names import IMAGE_SUFFIXES, ImageIndex
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Question, picture_name
 from cibext.vqa._files import file_digest, walk, writing
 from cibext.vqa._messages import SettingError, some
 
@@ -37,8 +37,8 @@ class Pictures:
             self._index = ImageIndex(names, some(folders), self._paths)
             self._labels: Sequence[object] = self._paths
             return
-        embedded = {str(q.image_id): q._picture for q in questions if q._picture}
-        if absent := {str(q.image_id) for q in questions} - set(embedded):
+        embedded = {str(picture_name(q)): q._picture for q in questions if q._picture}
+        if absent := {str(q.image_id) for q in questions if not q._picture}:
             raise SettingError(
                 f"the data names pictures but does not hold them ({some(sorted(absent))})", "give {images}"
             )
@@ -46,7 +46,7 @@ class Pictures:
             for picture, content in picture_bytes({p.digest: p for p in embedded.values()}.values()):
                 (scratch / picture.digest).write_bytes(content)
         self._paths = [scratch / picture.digest for picture in embedded.values()]
-        self._labels = [f"{picture.file}, row {picture.row + 1} ({name})" for name, picture in embedded.items()]
+        self._labels = [f"{picture.file}, row {picture.row + 1}," for picture in embedded.values()]
         self._index = ImageIndex(list(embedded), "the data")
 
     def read(self, position: int) -> Image.Image:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cibext.backbones.families import Classifier, Padded
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Question, picture_name
 from cibext.vqa._features.pictures import Pictures, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import digest
@@ -36,7 +36,7 @@ class Batcher:
         targets: Sequence[Mapping[int, float]] | None = None,
     ) -> None:
         self.family, self.images, self.config, self.targets = family, images, config, targets
-        self.image_positions = torch.tensor(images._index.locate([question.image_id for question in questions]))
+        self.image_positions = torch.tensor(images._index.locate(list(map(picture_name, questions))))
         longest = config.get("max_position_embeddings", max_tokens)
         if not 3 <= max_tokens <= longest:
             raise SettingError(f"this model takes from 3 to {longest} tokens", "change {max_tokens}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from cibext.backbones.families import Classifier
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Question, picture_name
 from cibext.vqa._features.grid import GridNetwork
 from cibext.vqa._features.pictures import Pictures
 from cibext.vqa._features.regions import Origin, origin_of
@@ -36,7 +36,7 @@ class Images:
             raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
         else:
             raise SettingError(f"{family.name} reads pixels", "give {images}")
-        self._located = self._source._index.locate([question.image_id for question in questions])
+        self._located = self._source._index.locate(list(map(picture_name, questions)))
         self._positions = sorted(set(self._located))
 
         if isinstance(self._source, Features):
@@ -62,6 +62,12 @@ class Images:
         digests = {position: self._source._digest(position).encode() for position in positions}
         content = {"images": digest(digests[position] for position in self._located)}
         return content | ({"network's weights": str(self._network.origin.digest)} if self._network else {})
+
+    def check_pixels(self) -> None:
+        """Decodes what only training would: a picture that is mended later makes another run."""
+        if self._network is None and isinstance(self._source, Pictures):
+            for position in tqdm(self._positions, unit="image", desc="checking pictures", delay=2, leave=False):
+                self._source.read(position)
 
     def cache_name(self) -> str | None:
         """The name of the store that holds these pictures' grid features; None if none are needed."""

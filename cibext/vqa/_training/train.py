@@ -12,7 +12,7 @@ from transformers import TrainingArguments, set_seed
 from cibext.backbones import attach, find_handle
 from cibext.backbones.families import Classifier
 from cibext.dvqa import DVQA
-from cibext.vqa._data.records import Question, fold
+from cibext.vqa._data.records import Question, fold, picture_name
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import file_digest, scratch_folder, writing
@@ -63,10 +63,12 @@ class _Job:
         with self.arguments.main_process_first(local=False):
             images = Images(questions, family, self.loading, scratch, first_release=self.first_release)
             description: dict[str, Any] = {"backbone": family.name, "answers": answers, "settings": self._recorded()}
-            if self.is_main:  # before the hours that extraction may take
+            if self.is_main or images.cache_name():  # before the hours that extraction may take
                 run.check_same(description | {"inputs": images.content})
+            if self.is_main and not run.started():
+                images.check_pixels()
             source = images.ready(self._cache(images))
-        dim = source[questions[0].image_id].features.shape[1] if isinstance(source, Features) else None
+        dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         config = models.make_config(family, self.base, self.overrides, tokenizer, len(answers), dim)
         batcher = Batcher(
             questions, source, tokenizer, family=family, config=config, max_tokens=settings.max_tokens, targets=rows
