@@ -27,9 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _unwinding_when_killed():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return args.run(args) or 0
-    except KeyboardInterrupt:
-        say("cibext: interrupted")
-        return 128 + signal.SIGINT
     except (ValueError, OSError) as error:
         lines = str(error).strip().split("\n")
         # A loader's worker puts its traceback before the message.

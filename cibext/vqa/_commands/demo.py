@@ -54,7 +54,7 @@ def _demo(parsers: dict[str, ArgumentParser], args: Namespace) -> str | None:
         training = [*_TRAINING, "--epochs", args.epochs, "--config", folder / "config.json", "--output", run]
         for name, options in ("train", training), ("predict", ["--model", run, "--output", results]):
             step = parsers[name].parse_args([str(word) for word in (*data, *options)])
-            step.run(step)
+            step.run_quietly(step)
         log = read_json(run / "log.json")
         result = score(read_questions(questions, split="test"), read_predictions(results))
 

@@ -32,7 +32,7 @@ def command(subparsers: Any, name: str, run: Callable[[Namespace], str | None], 
             raise ValueError(error.spelled(flag)) from None
 
     parser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run_and_report)
+    parser.set_defaults(run=run_and_report, run_quietly=run)
     return parser
 
 
@@ -117,7 +117,7 @@ def keep(questions: list[Question], chosen: list[Question]) -> list[Question]:
     if len(chosen) < len(questions):
         used = {question.split for question in chosen}
         others = [question for question in questions if question.split not in used]
-        note(f"questions: {split_sizes(chosen)}. Left out: {split_sizes(others)}; --split chooses otherwise")
+        note(f"questions: {split_sizes(chosen)}. Left out: {split_sizes(others)}")
     return chosen
 
 

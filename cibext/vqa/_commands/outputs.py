@@ -9,7 +9,7 @@ from cibext.vqa._data.arrow import files_of
 from cibext.vqa._data.names import IMAGE_SUFFIXES
 from cibext.vqa._features import store
 from cibext.vqa._files import walk
-from cibext.vqa._training.runs import OWN_NAMES, holds_model
+from cibext.vqa._training.runs import OWN_NAMES, is_run
 
 _DATA_SET_FILES = ("state.json", "dataset_info.json", "dataset_dict.json")
 
@@ -19,7 +19,7 @@ def check_unowned(output: Path) -> None:
     path = output.resolve()
     for entry in path, *path.parents:
         folder = entry.parent
-        if OWN_NAMES.fullmatch(entry.name) and holds_model(folder):
+        if OWN_NAMES.fullmatch(entry.name) and (is_run(folder) or (folder / "model.safetensors").exists()):
             raise ValueError(f"{output} would be written over the files of the run or model in {folder}")
         if entry.name in store.FILES and (folder / "regions.bin").exists():
             raise ValueError(f"{output} would be written over the feature store in {folder}")

@@ -156,7 +156,8 @@ def _answers(args: Namespace) -> Any:
     questions = flags.load_questions(args, "test")
     sources = {}
     if args.train_annotations:
-        training = select_split(read_questions(args.train_annotations, columns=flags.own_columns(args)), None, "train")
+        everything = read_questions(args.train_annotations, columns=flags.own_columns(args))
+        training = flags.keep(everything, select_split(everything, None, "train"))
         sources["training (true)"] = training, _best_answers(training)
     sources["test (true)"] = questions, _best_answers(questions)
     for name, path in _named(args.predictions).items():

@@ -15,6 +15,8 @@ _SWITCH = {"action": "store_true"}
 # Flags are the keyword arguments of attach and DVQA. Only those given are passed on, so the defaults are theirs.
 _CIB: dict[str, dict[str, Any]] = {
     "beta": {"type": AMOUNT, "help": "the regulariser's weight (1e-4)"},
+    "visual_weight": {"type": AMOUNT, "help": "of the upper bound on the visual tokens (1)"},
+    "text_weight": {"type": AMOUNT, "help": "of that on the text tokens (1)"},
     "tap": {"choices": ("embedding", "unimodal", "final")},
     "upper": {"choices": ("club", "l1out")},
     "lower": {"choices": ("nwj", "infonce", "mine", "jsd")},

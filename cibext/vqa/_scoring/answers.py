@@ -125,7 +125,7 @@ def _yes_no(answer: str, question: Question) -> float:
     """After POPE's evaluator, which reads the first sentence. It takes anything else for a yes, and this does not."""
     words = set(re.findall(r"\w+", answer.lower().strip().partition(".")[0]))
     return float(
-        ("no" if words & {"no", "not"} else "yes" if "yes" in words else None) in map(_folded, question.answers)
+        ("no" if words & {"no", "not"} else "yes" if "yes" in words else "neither") in map(_folded, question.answers)
     )
 
 

@@ -23,7 +23,7 @@ def score(
     allow_unknown: bool = False,
     per_question: bool = False,
 ) -> dict[str, Any]:
-    """Everything that `cibext score --json` prints: `accuracy`, from 0 to 100, and each measure the data allows.
+    """Everything that `cibext score` reports: `accuracy`, from 0 to 100, and each measure the data allows.
 
     `metric` is "official", "normalized", "dvqa", "exact", "soft" or "yes-no"; by default "official", or "exact" where
     every question has one right answer, "soft" for LXMERT-style targets and "yes-no" for POPE. `originals` and their

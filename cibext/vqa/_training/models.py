@@ -19,7 +19,7 @@ from cibext.backbones.families import CLASSIFIERS, Classifier
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
 from cibext.vqa._files import digest, file_digest
 from cibext.vqa._messages import SettingError, some
-from cibext.vqa._training.runs import RunFolder
+from cibext.vqa._training.runs import RunFolder, is_run
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _BERT_FIELDS = (
@@ -31,9 +31,9 @@ _DERIVED = ("id2label", "label2id", "model_type", "architectures", "dtype", "tor
 
 def earlier_run(model: str | None) -> RunFolder | None:
     """The run that `model` names, if it is one. It must be finished."""
-    if model is None or not (run := RunFolder(Path(model))).started():
+    if model is None or not is_run(Path(model)):
         return None
-    run.finished_description()
+    (run := RunFolder(Path(model))).finished_description()
     return run
 
 

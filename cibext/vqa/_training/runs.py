@@ -141,12 +141,11 @@ class RunFolder:
             save_file({key: value.detach().cpu().clone() for key, value in state.items()}, partial, {"format": "pt"})
 
 
-def holds_model(folder: Path) -> bool:
-    """Whether `folder` is a run's or a saved model's. A results file may be called run.json too."""
+def is_run(folder: Path) -> bool:
+    """A results file, or another program's, may be called run.json too."""
     with suppress(OSError), (folder / "run.json").open("rb") as file:
-        if f'"{_FORMAT}"'.encode() in file.read(100):
-            return True
-    return (folder / "model.safetensors").exists()
+        return f'"{_FORMAT}"'.encode() in file.read(1 << 24)
+    return False
 
 
 def remove(folder: Path) -> None:
