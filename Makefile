@@ -6,7 +6,7 @@ RESULTS ?= benchmarks/results
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 
-.PHONY: demo test test-stacks lint bench gpu-check clean
+.PHONY: demo test test-stacks lint bench bench-dvqa gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -29,6 +29,9 @@ lint: .venv/.built
 bench: .venv/.built
 	$(BIN)/python -m pytest -q benchmarks --results "$(RESULTS)"
 	$(BIN)/python -m benchmarks.report "$(RESULTS)"
+
+bench-dvqa: .venv/.built
+	$(BIN)/python -m benchmarks.dvqa "$(RESULTS)"
 
 gpu-check:
 	PYTHON="$(PYTHON)" bash benchmarks/gpu_check.sh "$(RESULTS)"

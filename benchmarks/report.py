@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 RESULTS = Path(__file__).resolve().parent / "results"
 README = RESULTS.parents[1] / "README.md"
 MANUAL = RESULTS.parents[1] / "docs" / "benchmarks.md"
-_GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
+GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 def _host_rows(document: dict[str, Any]) -> Iterator[tuple[str, float, str]]:
@@ -121,7 +121,7 @@ def pages(documents: list[dict[str, Any]]) -> dict[Path, str]:
 
     def rewritten(page: Path, parts: Iterator[str]) -> str:
         text = "\n\n".join(parts) + "\n"
-        return _GENERATED.sub(lambda _: text, page.read_text(encoding="utf-8"))
+        return GENERATED.sub(lambda _: text, page.read_text(encoding="utf-8"))
 
     return {README: rewritten(README, map(headlines, documents)), MANUAL: rewritten(MANUAL, map(section, documents))}
 

@@ -6,6 +6,7 @@ import transformers as hf
 from torch.testing import assert_close
 
 import cibext
+from benchmarks import dvqa as benchmark
 from cibext.backbones import adapter_for
 from cibext.dvqa import DVQA
 from python_tests.backbones import families
@@ -110,3 +111,9 @@ def test_before_tau_only_the_first_batch_is_looked_at(monkeypatch):
     dvqa(**batch, labels=targets)
     monkeypatch.setattr(adapter, "pairing", None)
     assert dvqa(**batch, labels=targets).terms["sample"] == 0
+
+
+def test_the_benchmark_runs_and_the_manuals_table_is_its_result():
+    found = benchmark.measure(lambda: families.build("blip"), torch.device("cpu"))["flops"]
+    assert found["plain"] < found["split"] < found["whole"] == pytest.approx(3 * found["plain"], rel=0.01)
+    assert benchmark.page(benchmark.RESULTS) == benchmark.MANUAL.read_text(encoding="utf-8")

@@ -222,8 +222,35 @@ def test_every_answer_head_starts_at_the_prior(toy, tmp_path):
 
 def test_every_option_of_the_losses_has_a_flag():
     derived = {"visual_dim", "text_dim", "visual_input_dim", "text_input_dim"}
-    assert set(train_command._CIB) == set(inspect.signature(cibext.CIBLoss).parameters) - derived | {"tap"}
-    assert set(train_command._DVQA) == set(inspect.signature(DVQA).parameters) - {"model", "generator", "adapter"}
+    assert set(train_command._CIB) == set(inspect.signature(cibext.CIBLoss).parameters) - derived | {"tap", "noise_std"}
+    derived = {"model", "generator", "adapter", "known_answers"}
+    assert (
+        set(train_command._DVQA) - {"answer_aware", "type_candidates"}
+        == set(inspect.signature(DVQA).parameters) - derived
+    )
+
+
+def test_the_options_against_false_negatives_get_the_datas_answers(toy, tmp_path, monkeypatch):
+    seen, forward = [], DVQA.forward
+    monkeypatch.setattr(DVQA, "forward", lambda self, **batch: seen.append((self, batch)) or forward(self, **batch))
+    options = ["--dvqa", "--tau", 0, "--answer-aware", "--type-candidates", "--hinge", "--cib", "--noise-std", 0.1]
+    toy.train(tmp_path, *options, "--epochs", 1, "--batch-size", 18)
+    answers = json.loads((tmp_path / "run.json").read_text())["answers"]
+    ((dvqa, batch),) = seen
+    own = batch["labels"].argmax(1)
+    for answer, candidates in zip(own, batch["candidates"], strict=True):
+        kind = {"yes", "no"} if answers[answer] in ("yes", "no") else {"red", "lime", "blue"}
+        assert {answers[i] for i in candidates.nonzero()} == kind
+    known = dvqa._sample.known_answers
+    assert known.has("question", batch["question_ids"], own).equal(batch["candidates"][:, own].T)
+    red = known.has("image", batch["image_ids"], torch.tensor([answers.index("red")]))[0]
+    assert len(set(batch["image_ids"][red].tolist())) == 3
+    assert toy.predict(tmp_path, "--bias-weights", tmp_path / "weights.json")
+
+
+def test_the_rate_can_be_halved_after_given_epochs(toy, tmp_path):
+    flags = ["--epochs", 3, "--batch-size", 9, "--warmup-steps", 0, "--schedule", "constant", "--halve-after", 1, 2]
+    assert [entry["learning_rate"] for entry in toy.train(tmp_path, *flags)] == [0.01] * 2 + [0.005] * 2 + [0.0025] * 2
 
 
 def test_options_reach_the_losses(toy, tmp_path):

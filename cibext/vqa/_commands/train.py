@@ -17,6 +17,12 @@ _CIB: dict[str, dict[str, Any]] = {
     "beta": {"type": AMOUNT, "help": "the regulariser's weight (1e-4)"},
     "visual_weight": {"type": AMOUNT, "help": "of the upper bound on the visual tokens (1)"},
     "text_weight": {"type": AMOUNT, "help": "of that on the text tokens (1)"},
+    "noise_std": {
+        "type": AMOUNT,
+        "nargs": "+",
+        "metavar": "STD",
+        "help": "noise on the tapped tokens; or visual, text",
+    },
     "tap": {"choices": ("embedding", "unimodal", "final")},
     "upper": {"choices": ("club", "l1out")},
     "lower": {"choices": ("nwj", "infonce", "mine", "jsd")},
@@ -38,6 +44,10 @@ _DVQA: dict[str, dict[str, Any]] = {
     "question_negative_weight": {"type": AMOUNT, "help": "(0.7)"},
     "contrastive_weight": {"type": AMOUNT, "help": "(1)"},
     "temperature": {"type": AMOUNT, "help": "of the contrastive loss (1)"},
+    "answer_aware": _SWITCH | {"help": "no negative whose image or question has the same answer in the training set"},
+    "type_candidates": _SWITCH | {"help": "take the sample loss's softmax over the answers of the question's type"},
+    "hinge": _SWITCH | {"help": "a negative costs only what its probability exceeds the true pair's by"},
+    "detach_joint": _SWITCH | {"help": "the contrastive loss trains only the branches, as in the authors' LXMERT"},
     **{
         part: {"action": "store_false", "help": "leave this component out"}
         for part in ("image_negatives", "question_negatives", "question_branch", "vision_branch")
@@ -99,6 +109,7 @@ def _optimiser_flags(parser: ArgumentParser) -> None:
     group.add_argument("--estimator-lr", type=AMOUNT, help="that of CIB's critic (ten times --lr)")
     group.add_argument("--warmup-steps", type=WHOLE, help="(%(default)s)")
     group.add_argument("--schedule", choices=("linear", "cosine", "constant"), help="(%(default)s)")
+    group.add_argument("--halve-after", type=COUNT, nargs="+", metavar="EPOCHS", help="halve the rate after so many")
     group.add_argument("--weight-decay", type=AMOUNT, help="(%(default)s)")
     group.add_argument("--max-grad-norm", type=AMOUNT, help="0 for no clipping (%(default)s)")
     group.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="(%(default)s)")
@@ -121,6 +132,8 @@ def _train(args: Namespace) -> str | None:
     cib, dvqa = _options(args, "cib", _CIB, beta=1e-4), _options(args, "dvqa", _DVQA, tau=args.epochs * 6 / 10)
     if cib and cib.get("score_cap") == 0:
         cib["score_cap"] = None
+    if cib and len(cib.get("noise_std", ())) == 1:
+        (cib["noise_std"],) = cib["noise_std"]
     check_unowned(args.output)
     questions = flags.load_questions(args, "train")
     if args.split is None and (questions[0].split or "").startswith("test"):

@@ -1,6 +1,6 @@
 """From questions and images to the batches that a backbone takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cibext.backbones.families import Classifier, Padded
-from cibext.vqa._data.records import Question, picture_name
+from cibext.dvqa import KnownAnswers
+from cibext.vqa._data.records import Question, fold, picture_name, type_of
 from cibext.vqa._features.pictures import Pictures, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import digest
@@ -19,6 +20,11 @@ from cibext.vqa._messages import SettingError, some
 def check_texts(questions: Sequence[Question]) -> None:
     if silent := [question.question_id for question in questions if question.text is None]:
         raise SettingError(f"{len(silent):,} questions have no text ({some(silent)})", "is {questions} missing?")
+
+
+def _numbered(names: Iterable[object]) -> Tensor:
+    numbers: dict[object, int] = {}
+    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
 
 
 class Batcher:
@@ -52,6 +58,24 @@ class Batcher:
             return_tensors="np",
         )
         self.ids, self.text_mask = torch.from_numpy(encoded["input_ids"]), torch.from_numpy(encoded["attention_mask"])
+        self._question_ids: Tensor | None = None
+        self._candidates: tuple[Tensor, Tensor] | None = None  # each question's type, and each type's answers
+
+    def known_answers(self, questions: Sequence[Question]) -> KnownAnswers:
+        """The table for answer-aware negatives. From now on batches have the `question_ids` that it needs."""
+        self._question_ids = _numbered(fold(question.text or "") for question in questions)
+        samples, answers = self._answered()
+        return KnownAnswers(self.image_positions[samples], self._question_ids[samples], answers)
+
+    def add_candidates(self, questions: Sequence[Question]) -> None:
+        """From now on batches have, as `candidates`, the answers that occur for each question's type."""
+        types, (samples, answers) = _numbered(map(type_of, questions)), self._answered()
+        table = torch.zeros(int(types.max()) + 1, self.config[self.family.answers_field], dtype=torch.bool)
+        table[types[samples], answers] = True
+        self._candidates = types, table
+
+    def _answered(self) -> Sequence[Tensor]:
+        return torch.tensor([(i, answer) for i, row in enumerate(self.targets or ()) for answer in row]).unbind(1)
 
     def digest(self) -> str:
         """Of every question's image name, target and tokens."""
@@ -72,6 +96,11 @@ class Batcher:
             for row, sample in enumerate(samples):
                 dense[row, list(self.targets[sample])] = list(self.targets[sample].values())
             batch |= {"labels": torch.from_numpy(dense), "image_ids": image_ids}
+        if self._question_ids is not None:
+            batch["question_ids"] = self._question_ids[list(samples)]
+        if self._candidates is not None:
+            types, table = self._candidates
+            batch["candidates"] = table[types[list(samples)]]
         return batch
 
     def _regions(self, images: Features, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:

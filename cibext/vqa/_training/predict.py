@@ -86,7 +86,8 @@ class Predictor:
         """b_q under "question" and b_v under "vision", for the branches that the run had."""
         if not self._run.branches.exists():
             raise ValueError(f"{self._run.path} was trained without D-VQA's bias branches")
-        dvqa = DVQA(self._model, **self._settings["dvqa"])
+        switches = {name: on for name, on in self._settings["dvqa"].items() if name.endswith("_branch")}
+        dvqa = DVQA(self._model, tau=0, **switches)
         assert dvqa.branches is not None
         models.load_weights(dvqa.branches, models.read_weights(self._run.branches), self._run.branches)
         names = [name for name in ("question", "vision") if getattr(dvqa.branches, name) is not None]

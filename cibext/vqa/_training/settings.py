@@ -36,6 +36,7 @@ class Settings:
     estimator_lr: float | None = None
     warmup_steps: int = 1000
     schedule: str = "linear"
+    halve_after: Sequence[int] = ()
     weight_decay: float = 0.01
     max_grad_norm: float = 5.0
     max_tokens: int = 20

@@ -75,7 +75,7 @@ class _Job:
         )
         set_seed(settings.seed)
         log_odds = heads.prior(rows, len(answers))
-        objective = self._objective(self._model(config, tokenizer, answers, log_odds), log_odds)
+        objective = self._objective(self._model(config, tokenizer, answers, log_odds), log_odds, batcher, questions)
 
         with self.arguments.main_process_first(local=False):
             if self.is_main:
@@ -152,11 +152,16 @@ class _Job:
             self._say(f"vectors for {found:,} of {len(tokenizer):,} words")
         return model
 
-    def _objective(self, model: nn.Module, log_odds: Tensor) -> DVQA:
+    def _objective(self, model: nn.Module, log_odds: Tensor, batcher: Batcher, questions: Sequence[Question]) -> DVQA:
         if self.settings.cib is not None:
             attach(model, **self.settings.cib)
         # With its four parts off, DVQA is the soft-target BCE plus whatever CIB adds.
-        objective = DVQA(model, **self.settings.dvqa or {"tau": 0, **dict.fromkeys(_DVQA_PARTS, False)})
+        options: dict[str, Any] = dict(self.settings.dvqa or {"tau": 0, **dict.fromkeys(_DVQA_PARTS, False)})
+        if options.pop("answer_aware", False):
+            options["known_answers"] = batcher.known_answers(questions)
+        if options.pop("type_candidates", False):
+            batcher.add_candidates(questions)
+        objective = DVQA(model, **options)
         for name, bias in objective.branches.named_parameters() if objective.branches is not None else ():
             if name.endswith("head.bias"):
                 bias.detach().copy_(log_odds)

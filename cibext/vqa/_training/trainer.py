@@ -1,5 +1,7 @@
 """transformers' Trainer, with the loss terms in its log and checkpoints that survive a kill."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,6 +82,7 @@ def fit(objective: DVQA, batcher: Batcher, run: RunFolder, settings: Settings, a
         optimizers=(optimizer, None),
         callbacks=[_Checkpoints(run, objective), progress],
     )
+    trainer.halve_after = settings.halve_after
     trainer.remove_callback(PrinterCallback)
     checkpoint = run.last_checkpoint()
     try:
@@ -96,11 +99,19 @@ def fit(objective: DVQA, batcher: Batcher, run: RunFolder, settings: Settings, a
 class _Trainer(Trainer):
     """Adds to each log the mean of every loss term since the last one, over all processes."""
 
+    halve_after: Sequence[int] = ()
+
     def __init__(self, objective: DVQA, *args: Any, **kwargs: Any) -> None:
         super().__init__(objective, *args, **kwargs)
         self._handle = find_handle(objective)
         self._terms = MeanLog(reduce=lambda means: self.accelerator.reduce(means, "mean"))
         self.callback_handler.callbacks.insert(0, self._terms)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        scheduler: Any = super().create_scheduler(num_training_steps, optimizer)
+        steps = [epochs * num_training_steps // self.args.num_train_epochs for epochs in self.halve_after]
+        scheduler.lr_lambdas = [partial(_halved, factor, steps) for factor in scheduler.lr_lambdas]
+        return scheduler
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         output = model(**inputs)
@@ -109,6 +120,10 @@ class _Trainer(Trainer):
             terms |= {name: value for name, value in self._handle.output._asdict().items() if name != "loss"}
         self._terms.add(terms)
         return output["loss"]
+
+
+def _halved(factor: Callable[[int], float], steps: Sequence[float], step: int) -> float:
+    return factor(step) / 2 ** sum(step >= each for each in steps)
 
 
 class _Checkpoints(TrainerCallback):
