@@ -1,6 +1,6 @@
 """What a training step costs with D-VQA's sample loss: python -m benchmarks.dvqa [FOLDER].
 
-The models have the released ones' sizes and random weights. Into benchmarks/results, it also rewrites the manual's table.
+The models have the released sizes and random weights. A run into benchmarks/results rewrites the manual's table.
 """
 
 import json
@@ -113,7 +113,8 @@ def measure(setup: Callable[[], Setup], device: torch.device) -> dict[str, Any]:
 def table(document: dict[str, Any]) -> str:
     about = document["machine"]
     lines = [
-        f"| {about['hardware']}, torch {about['torch'].partition('+')[0]} | Batch | Plain step | FLOPs | Time | Peak memory |",
+        f"| {about['hardware']}, {about['threads']} threads, torch {about['torch'].partition('+')[0]} "
+        "| Batch | Plain step | FLOPs | Time | Peak memory |",
         "|---|---|---|---|---|---|",
     ]
     for name, row in document["results"].items():
@@ -143,9 +144,7 @@ def main(folder: Path) -> None:
     print(table(document))
     for model, target in TARGETS.items():
         ratio = results[model]["flops"]["split"] / results[model]["flops"]["plain"]
-        print(
-            f"{model}: {ratio:.2f} times a plain step's FLOPs, target {target}: {'met' if ratio <= target else 'MISSED'}"
-        )
+        print(f"{model}: {ratio:.2f} times the FLOPs, target {target}: {'met' if ratio <= target else 'MISSED'}")
     if folder.resolve() == RESULTS:
         MANUAL.write_text(page(folder), encoding="utf-8")
 
