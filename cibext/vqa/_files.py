@@ -48,7 +48,7 @@ def locked(folder: Path, what: Path, wait: float = 0.2) -> Iterator[None]:
 
 
 @contextmanager
-def _temporary(folder: Path, what: Path, wait: float = 0.2) -> Iterator[Path]:
+def temporary(folder: Path, what: Path, wait: float = 0.2) -> Iterator[Path]:
     with locked(folder, what, wait):
         try:
             shutil.rmtree(folder / "new", ignore_errors=True)
@@ -61,7 +61,7 @@ def _temporary(folder: Path, what: Path, wait: float = 0.2) -> Iterator[Path]:
 def sweep(folders: Iterable[Path]) -> None:
     """Removes the temporary folders that no running command holds."""
     for folder in folders:
-        with suppress(ValueError, OSError), _temporary(folder, folder, wait=0):
+        with suppress(ValueError, OSError), temporary(folder, folder, wait=0):
             pass
 
 
@@ -69,7 +69,7 @@ def sweep(folders: Iterable[Path]) -> None:
 def scratch_folder() -> Iterator[Path]:
     sweep(lock.parent for lock in Path(tempfile.gettempdir()).glob(f"*{PARTIAL}-scratch/{LOCK}"))
     folder = Path(tempfile.mkdtemp(f"{PARTIAL}-scratch"))
-    with _temporary(folder, folder, wait=5) as inside:
+    with temporary(folder, folder, wait=5) as inside:
         yield inside
 
 
@@ -81,7 +81,7 @@ def whole(path: Path) -> Iterator[Path]:
             yield path
             return
         target = path.resolve()
-        with _temporary(target.with_name(target.name + PARTIAL), path) as folder:
+        with temporary(target.with_name(target.name + PARTIAL), path) as folder:
             partial = folder / path.name if path.name else folder / target.name
             yield partial
             for file in partial.iterdir() if partial.is_dir() else [partial]:

@@ -130,9 +130,9 @@ def uninterrupted(toy, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "resumes_from"),
     [
-        (trainer._Trainer, "compute_loss", 1, None),  # before any checkpoint
-        (trainer._Trainer, "compute_loss", 6, 4),  # inside an epoch, after tau
-        (trainer._Trainer, "_save_rng_state", 4, 6),  # inside a checkpoint; the one before ends an epoch
+        (trainer.ClassifierTrainer, "compute_loss", 1, None),  # before any checkpoint
+        (trainer.ClassifierTrainer, "compute_loss", 6, 4),  # inside an epoch, after tau
+        (trainer.ClassifierTrainer, "_save_rng_state", 4, 6),  # inside a checkpoint; the one before ends an epoch
         (trainer._Checkpoints, "on_save", 2, 2),  # a checkpoint written but not yet marked
         (runs.RunFolder, "write_weights", 2, 9),  # inside the final files
     ],

@@ -3,7 +3,7 @@
 import importlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -96,10 +96,48 @@ class Classifier:
         return scores[:, int(self.whole_image_first) :].softmax(1)
 
 
+class Generator:
+    """How the commands prompt a family's generative model, and read its answers."""
+
+    name: str  # in a run's folder
+    model_class: str  # in transformers
+    prompt = "{question}"
+    feature_field = None  # it reads pixels
+
+    def load_class(self) -> Any:
+        return getattr(importlib.import_module("transformers"), self.model_class)
+
+    def takes(self, config: Config) -> bool:
+        raise NotImplementedError
+
+    def language_parts(self, model: Any) -> list[str]:
+        """The modules that read text, without the head."""
+        raise NotImplementedError
+
+    def fit_images(self, processor: Any, config: Any, size: int | None) -> None:
+        """Sets the processor for pictures of at most `size` pixels a side, where it would otherwise enlarge them."""
+
+    def batch(
+        self,
+        processor: Any,
+        config: Any,
+        pictures: Sequence[Any],
+        prompts: Sequence[str],
+        answers: Sequence[str] | None,
+    ) -> Inputs:
+        """The model's arguments: for training, with labels on the answers alone, or else for `answer`."""
+        raise NotImplementedError
+
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int) -> list[str]:
+        """The likeliest token at each step. A row's answer must not depend on the batch's other rows."""
+        raise NotImplementedError
+
+
 class Family(NamedTuple):
     classes: tuple[str, ...]  # by name, so that importing cibext does not import transformers
     adapter: Callable[[Any], Adapter]
     classifier: Classifier | None = None
+    generator: Generator | None = None
     claims: Callable[[Any], bool] | None = None  # asked about a model whose class no family names
 
 

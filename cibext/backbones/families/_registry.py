@@ -14,6 +14,7 @@ _ADAPTERS: dict[type | str, Callable[[Any], Adapter]] = {
     name: family.adapter for family in _FAMILIES for name in family.classes
 }
 CLASSIFIERS = {family.classifier.name: family.classifier for family in _FAMILIES if family.classifier is not None}
+GENERATORS = [family.generator for family in _FAMILIES if family.generator is not None]
 
 
 def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adapter]) -> None:

@@ -62,7 +62,7 @@ def loss_curves(logs: Mapping[str, Sequence[Mapping[str, float]]]) -> Figure:
     for term, panel in zip(terms, panels, strict=True):
         for name, log in logs.items():
             if points := [(entry["epoch"], entry[term]) for entry in log if term in entry]:
-                panel.plot(*zip(*points, strict=True), color=colors[name], marker="." if len(points) == 1 else None)
+                panel.plot(*zip(*points, strict=True), color=colors[name], marker="." if len(points) <= 30 else None)
         panel.set(title=_literal(term), xlabel="epoch")
     if len(logs) > 1:
         _legend(figure, colors, 4)

@@ -12,7 +12,7 @@ from cibext.vqa._data.layouts import BENCHMARKS, COLUMNS
 from cibext.vqa._data.questions import read_questions, select_split, split_sizes
 from cibext.vqa._data.records import Question
 from cibext.vqa._messages import SettingError, say
-from cibext.vqa._training.settings import GRID, NETWORK, Loading
+from cibext.vqa._training.settings import GENERATIVE_BATCH, GRID, NETWORK, Loading, Settings
 
 T = TypeVar("T")
 
@@ -37,9 +37,9 @@ def command(subparsers: Any, name: str, run: Callable[[Namespace], str | None], 
 
 
 def typed(kind: type[T], args: Namespace, **values: Any) -> T:
-    """The dataclass `kind`, from the flags that have its fields' names."""
+    """The dataclass `kind`, from the flags that have its fields' names and were given, and then `values`."""
     names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in vars(args).items() if name in names} | values)
+    return kind(**{name: value for name, value in vars(args).items() if name in names and value is not None} | values)
 
 
 def number(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -91,10 +91,24 @@ def grid_flags(group: Any) -> None:
 
 
 def loader_flags(group: Any, batch: str = "questions at a time") -> None:
-    group.add_argument("--batch-size", type=COUNT, default=Loading.batch_size, help=f"{batch} (%(default)s)")
     group.add_argument(
-        "--workers", type=WHOLE, default=Loading.workers, help="processes that read batches (%(default)s)"
+        "--batch-size", type=COUNT, help=f"{batch} ({Loading.batch_size}; generative: {GENERATIVE_BATCH})"
     )
+    group.add_argument("--workers", type=WHOLE, help="processes that read batches (0)")
+
+
+def asking_flags(group: Any) -> None:
+    """How a generative model is asked."""
+    group.add_argument(
+        "--prompt", help="text with {question} in it (default: the question, and a plea for a short answer)"
+    )
+    group.add_argument("--image-size", type=number(int, 8, 8192), help="the most pixels along a picture's side")
+    group.add_argument("--max-new-tokens", type=number(int, 1, 4096), help=f"of an answer ({Settings.max_new_tokens})")
+
+
+def refuse(args: Namespace, names: Sequence[str], kind: str) -> None:
+    if given := [flag(name) for name in names if getattr(args, name, None) not in (None, [])]:
+        raise ValueError(f"{', '.join(given)} would do nothing for {kind}")
 
 
 def own_columns(args: Namespace, roles: Sequence[str] = tuple(COLUMNS)) -> dict[str, str]:

@@ -13,12 +13,16 @@ from cibext.vqa._data.predictions import check_format, write_predictions
 from cibext.vqa._data.questions import select_split
 from cibext.vqa._data.records import Question, type_of
 from cibext.vqa._files import whole
-from cibext.vqa._training.settings import Loading
+from cibext.vqa._training.settings import GENERATIVE_BATCH, Loading
+
+_ASKING = ("prompt", "image_size", "max_new_tokens")
 
 
 def register(subparsers: Any) -> None:
     parser = flags.command(subparsers, "predict", _predict, "Answer questions, in the official results format.")
-    parser.add_argument("--model", type=Path, required=True, metavar="RUN", help="the --output of cibext train")
+    parser.add_argument(
+        "--model", type=Path, required=True, help="a run, one of its checkpoints, a model's folder or a hub name"
+    )
     parser.add_argument(
         "--output", type=Path, required=True, metavar="FILE", help="a .json, .jsonl, .csv, .tsv or .parquet to write"
     )
@@ -26,12 +30,14 @@ def register(subparsers: Any) -> None:
     flags.image_flags(group)
     group.add_argument("--network", help="the run's image model, if it has moved")
     flags.loader_flags(parser)
+    flags.asking_flags(parser.add_argument_group("generative models (default: as the run was trained)"))
     parser.add_argument(
         "--bias-weights", type=Path, metavar="FILE", help="write D-VQA's mean detection weights by type and by image"
     )
 
 
 def _predict(args: Namespace) -> str | None:
+    from cibext.vqa._training import generate, vlm
     from cibext.vqa._training.predict import Predictor
 
     check_outputs(args, *filter(None, (args.output, args.bias_weights)))
@@ -40,6 +46,16 @@ def _predict(args: Namespace) -> str | None:
         check_format(args.bias_weights, json_only=True)
     everything = flags.read_all(args)
     questions = flags.keep(everything, select_split(everything, args.split, "test"))
+    if (family := vlm.generator_for(str(args.model))) is not None:
+        flags.refuse(args, ("features", "network", "bias_weights"), "a generative model")
+        loading = flags.typed(Loading, args, batch_size=args.batch_size or GENERATIVE_BATCH)
+        given = {name: getattr(args, name) for name in _ASKING}
+        if (texts := generate.generate(family, str(args.model), questions, loading, args.output, **given)) is None:
+            return None
+        write_predictions(args.output, questions, texts, everything, generated=True)
+        generate.forget(args.output)
+        return f"{len(texts):,} answers in {args.output}"
+    flags.refuse(args, _ASKING, "an answer classifier")
     with Predictor(args.model, questions, flags.typed(Loading, args)) as predictor:
         weights = predictor.detection_weights() if args.bias_weights else {}
         answers = predictor.answers()

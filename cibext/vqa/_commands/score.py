@@ -41,7 +41,8 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--metric",
         choices=METRICS,
-        help="official (the default); normalized, even when annotators agree; dvqa, min(1, matches/3); "
+        help="official (the default); normalized, even when annotators agree (the default for generated text); "
+        " dvqa, min(1, matches/3); "
         "exact (the default for one answer a question); soft (for LXMERT-style targets); yes-no (for POPE)",
     )
     parser.add_argument("--allow-missing", action="store_true", help="count questions without a prediction as wrong")

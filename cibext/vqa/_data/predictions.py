@@ -49,7 +49,7 @@ def read_predictions(paths: Paths, *, columns: Mapping[str, str] | None = None) 
     own = {role: (field_name(name),) for role, name in (columns or {}).items()}
     names = {role: own.get(role, ()) + usual for role, usual in _COLUMNS.items()}
     names["prediction"] = own.get("prediction", names["prediction"])
-    known = {name for group in names.values() for name in group}
+    known = {name for group in names.values() for name in group} | {"generated"}
     predictions = []
     with collector_paused():
         for path in as_paths(paths):
@@ -87,6 +87,7 @@ def _prediction(row: Row, answer_field: str, names: Mapping[str, Sequence[str]],
         question_id=None if id_ is None else identifier(id_, "question_id"),
         image_id=None if image is None else identifier(image, "image_id"),
         text=without_tag(text) if isinstance(text, str) else None,
+        generated=str(row.get("generated")).lower() == "true",
         answer="" if answer is None else cells.answer(answer),  # an empty answer is entry 0 of LXMERT's vocabulary
     )
 
@@ -99,7 +100,12 @@ def check_format(path: Path, *, json_only: bool = False) -> None:
 
 
 def write_predictions(
-    path: Path, questions: Sequence[Question], answers: Sequence[str], among: Sequence[Question]
+    path: Path,
+    questions: Sequence[Question],
+    answers: Sequence[str],
+    among: Sequence[Question],
+    *,
+    generated: bool = False,
 ) -> None:
     """The official rows of `question_id` and `answer`. Where ids do not tell the questions apart from the others
     `among` which they were read, the image and the question's words are added."""
@@ -110,6 +116,7 @@ def write_predictions(
         {"question_id": question.question_id, "answer": answer}
         | ({"image_id": question.image_id} if with_image else {})
         | ({"question": question.text} if with_text else {})
+        | ({"generated": True} if generated else {})
         for question, answer in zip(questions, answers, strict=True)
     ]
     suffix = path.suffix.lower()

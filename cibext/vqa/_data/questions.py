@@ -1,5 +1,6 @@
 """Questions and annotations of any layout as `Question`s."""
 
+import hashlib
 import os
 import warnings
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from cibext.vqa._data import cells
 from cibext.vqa._data.cells import first, identifier
 from cibext.vqa._data.layouts import BARE, BENCHMARKS, COLUMNS, KNOWN, LAYOUTS, Layout, Row
 from cibext.vqa._data.names import EDITED_IMAGE, image_key
-from cibext.vqa._data.records import Embedded, Question, fold
+from cibext.vqa._data.records import Embedded, Question, fold, picture_name
 from cibext.vqa._data.rows import collector_paused, read_rows
 from cibext.vqa._data.tables import field_name
 from cibext.vqa._messages import SettingError, some
@@ -72,6 +73,15 @@ def select_split(questions: list[Question], split: str | None, default: str = "a
         there = some([*sorted(filter(None, splits)), "all"], 10)
         raise SettingError(f"no question is in split {wanted!r} (there are {there})", "choose one with {split}")
     return [question for question in questions if wanted in ("all", question.split)]
+
+
+def hold_out(questions: Sequence[Question], share: float) -> tuple[list[Question], list[Question]]:
+    """The questions to train on, and those about `share` of the images. The names alone decide which."""
+    names = sorted({str(picture_name(q)) for q in questions}, key=lambda name: hashlib.sha256(name.encode()).digest())
+    if len(names) < 2:
+        raise ValueError("the questions are all about one image, so none can be held out")
+    held = set(names[: min(max(1, round(share * len(names))), len(names) - 1)])
+    return tuple([q for q in questions if (str(picture_name(q)) in held) == side] for side in (False, True))  # type: ignore[return-value]
 
 
 def split_sizes(questions: Sequence[Question]) -> str:

@@ -56,6 +56,7 @@ class Prediction:
     """One row of a results file. It finds its question by `question_id`, `image_id` and `text`, the question's words.
 
     The id is enough unless ids repeat, as in IV-VQA, and the image is enough where each has one question, as in VizWiz.
+    `generated` marks a generative model's free text.
 
     Example:
         >>> Prediction(question_id=1, answer="cat").answer
@@ -66,6 +67,7 @@ class Prediction:
     answer: str
     image_id: int | str | None = None
     text: str | None = None
+    generated: bool = False
 
 
 def picture_name(question: Question) -> int | str:

@@ -23,7 +23,8 @@ def scored(questions: Sequence[Question], answers: Sequence[str | None], metric:
     ]
 
 
-def choose_metric(questions: Sequence[Question], metric: str | None) -> str:
+def choose_metric(questions: Sequence[Question], metric: str | None, *, generated: bool = False) -> str:
+    """`generated` text has capitals and full stops of its own, which should cost nothing."""
     if metric is not None and metric not in METRICS:
         raise ValueError(f"metric must be one of {', '.join(METRICS)}, not {metric!r}")
     if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
@@ -36,11 +37,13 @@ def choose_metric(questions: Sequence[Question], metric: str | None) -> str:
     if soft == {True}:
         if metric not in (None, "soft", "normalized"):
             raise ValueError(f"LXMERT-style targets hold no human answers, which metric {metric!r} needs")
-        return metric or "soft"
+        return metric or ("normalized" if generated else "soft")
     if metric == "soft":
         raise ValueError("metric 'soft' needs LXMERT-style targets")
     if questions[0].benchmark == "pope" and all(set(map(fold, q.answers)) <= {"yes", "no"} for q in questions):
         return metric or "yes-no"
+    if generated:
+        return metric or "normalized"
     return metric or ("exact" if all(len(q.answers) == 1 or q.any_answer for q in questions) else "official")
 
 

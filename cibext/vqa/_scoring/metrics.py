@@ -26,8 +26,9 @@ def score(
     """Everything that `cibext score` reports: `accuracy`, from 0 to 100, and each measure the data allows.
 
     `metric` is "official", "normalized", "dvqa", "exact", "soft" or "yes-no"; by default "official", or "exact" where
-    every question has one right answer, "soft" for LXMERT-style targets and "yes-no" for POPE. `originals` and their
-    predictions serve benchmarks whose files hold only the perturbed questions. `subsets` maps names to question ids.
+    every question has one right answer, "soft" for LXMERT-style targets and "yes-no" for POPE; but "normalized" for
+    `generated` predictions. `originals` and their predictions
+    serve benchmarks whose files hold only the perturbed questions. `subsets` maps names to question ids.
     Repeated predictions raise ValueError; so do missing ones (unless allowed: they score 0) and unknown ones (unless
     allowed: they are counted).
 
@@ -40,7 +41,7 @@ def score(
         raise ValueError("there are no questions to score")
     if bool(originals) != bool(original_predictions):
         raise ValueError("the original questions and their predictions must be given together")
-    metric = choose_metric([*questions, *originals], metric)
+    metric = choose_metric([*questions, *originals], metric, generated=any(p.generated for p in predictions))
     benchmark = questions[0].benchmark
     with collector_paused():
         matched = match(questions, predictions, allow_missing=allow_missing, allow_unknown=allow_unknown)

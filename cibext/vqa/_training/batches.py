@@ -1,6 +1,7 @@
 """From questions and images to the batches that a backbone takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from cibext.vqa._features.pictures import Pictures, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import digest
 from cibext.vqa._messages import SettingError, some
+from cibext.vqa._training.augment import Augmenter
 
 
 def check_texts(questions: Sequence[Question]) -> None:
@@ -22,7 +24,7 @@ def check_texts(questions: Sequence[Question]) -> None:
         raise SettingError(f"{len(silent):,} questions have no text ({some(silent)})", "is {questions} missing?")
 
 
-def _numbered(names: Iterable[object]) -> Tensor:
+def numbered(names: Iterable[object]) -> Tensor:
     numbers: dict[object, int] = {}
     return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
 
@@ -40,7 +42,9 @@ class Batcher:
         config: Mapping[str, Any],
         max_tokens: int,
         targets: Sequence[Mapping[int, float]] | None = None,
+        augmenter: Augmenter | None = None,
     ) -> None:
+        self.augmenter = augmenter or Augmenter()
         self.family, self.images, self.config, self.targets = family, images, config, targets
         self.image_positions = torch.tensor(images._index.locate(list(map(picture_name, questions))))
         longest = config.get("max_position_embeddings", max_tokens)
@@ -48,8 +52,9 @@ class Batcher:
             raise SettingError(f"this model takes from 3 to {longest} tokens", "change {max_tokens}")
         rows: dict[str, int] = {}
         self.text_rows = torch.tensor([rows.setdefault(question.text or "", len(rows)) for question in questions])
-        encoded = tokenizer(
-            list(rows),
+        self._texts = list(rows)
+        self._tokenize = partial(
+            tokenizer,
             add_special_tokens=self.family.special_tokens,
             padding="max_length",
             padding_side="right",
@@ -57,22 +62,27 @@ class Batcher:
             max_length=max_tokens,
             return_tensors="np",
         )
-        self.ids, self.text_mask = torch.from_numpy(encoded["input_ids"]), torch.from_numpy(encoded["attention_mask"])
-        self._question_ids: Tensor | None = None
+        self.ids, self.text_mask = self._encode(self._texts)
+        # Changed words would hide from D-VQA which questions are the same.
+        self._question_ids = self.text_rows if self.augmenter.changes_text else None
         self._candidates: tuple[Tensor, Tensor] | None = None  # each question's type, and each type's answers
 
     def known_answers(self, questions: Sequence[Question]) -> KnownAnswers:
         """The table for answer-aware negatives. From now on batches have the `question_ids` that it needs."""
-        self._question_ids = _numbered(fold(question.text or "") for question in questions)
+        self._question_ids = numbered(fold(question.text or "") for question in questions)
         samples, answers = self._answered()
         return KnownAnswers(self.image_positions[samples], self._question_ids[samples], answers)
 
     def add_candidates(self, questions: Sequence[Question]) -> None:
         """From now on batches have, as `candidates`, the answers that occur for each question's type."""
-        types, (samples, answers) = _numbered(map(type_of, questions)), self._answered()
+        types, (samples, answers) = numbered(map(type_of, questions)), self._answered()
         table = torch.zeros(int(types.max()) + 1, self.config[self.family.answers_field], dtype=torch.bool)
         table[types[samples], answers] = True
         self._candidates = types, table
+
+    def _encode(self, texts: list[str]) -> tuple[Tensor, Tensor]:
+        encoded = self._tokenize(texts)
+        return torch.from_numpy(encoded["input_ids"]), torch.from_numpy(encoded["attention_mask"])
 
     def _answered(self) -> Sequence[Tensor]:
         return torch.tensor([(i, answer) for i, row in enumerate(self.targets or ()) for answer in row]).unbind(1)
@@ -85,11 +95,17 @@ class Batcher:
     def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
         image_ids, rows = self.image_positions[list(samples)], self.text_rows[list(samples)]
         ids, text_mask = self.ids[rows], self.text_mask[rows]
+        if self.augmenter.changes_text:
+            ids, text_mask = self._encode([self.augmenter.text(self._texts[self.text_rows[s]], s) for s in samples])
         if not self.family.fixed_length:
             length = max(1, int(text_mask.sum(1).max()))
             ids, text_mask = ids[:, :length], text_mask[:, :length]
         images, positions = self.images, image_ids.tolist()
-        visual = self._pixels(images, positions) if isinstance(images, Pictures) else self._regions(images, positions)
+        visual = (
+            self._pixels(images, positions, samples)
+            if isinstance(images, Pictures)
+            else self._regions(images, positions, samples)
+        )
         batch = self.family.inputs(Padded(ids, text_mask, *visual))
         if self.targets is not None:
             dense = np.zeros((len(samples), self.config[self.family.answers_field]), np.float32)
@@ -103,7 +119,7 @@ class Batcher:
             batch["candidates"] = table[types[list(samples)]]
         return batch
 
-    def _regions(self, images: Features, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _regions(self, images: Features, positions: list[int], samples: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         regions = [images._read(position) for position in positions]
         dim = self.config[self.family.feature_field or ""]
         for position, region in zip(positions, regions, strict=True):
@@ -112,15 +128,16 @@ class Batcher:
                     f"{images._index.where}: image {images._index.names[position]} has {width} features "
                     f"a region, and the model takes {dim}"
                 )
-        features, boxes = (pad_sequence([torch.from_numpy(r[i]) for r in regions], batch_first=True) for i in (0, 1))
+        arrays = [(self.augmenter.image(r.features, s), r.boxes) for r, s in zip(regions, samples, strict=True)]
+        features, boxes = (pad_sequence([torch.from_numpy(r[i]) for r in arrays], batch_first=True) for i in (0, 1))
         counts = torch.tensor([len(r.boxes) for r in regions])
         return features, boxes, (torch.arange(boxes.shape[1]) < counts[:, None]).long()
 
-    def _pixels(self, images: Pictures, positions: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _pixels(self, images: Pictures, positions: list[int], samples: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         """ViLT's sizes: the short side at most `image_size`, the long side at most 5/3 of that, in whole patches."""
         side, patch = self.config.get("image_size", 384), self.config.get("patch_size", 32)
         pictures = []
-        for picture in map(images.read, positions):
+        for picture in map(self.augmenter.image, map(images.read, positions), samples):
             scale = min(side / min(picture.size), side * 5 / 3 / max(picture.size))
             width, height = (max(1, round(length * scale) // patch) * patch for length in picture.size)
             pictures.append(torch.from_numpy(pixels(picture, (width, height))).permute(2, 0, 1) / 127.5 - 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from cibext.backbones.families import Classifier
+from cibext.backbones.families import Classifier, Generator
 from cibext.vqa._data.records import Question, picture_name
 from cibext.vqa._features.grid import GridNetwork
 from cibext.vqa._features.pictures import Pictures
@@ -22,7 +22,13 @@ class Images:
     """Finds every question's image at once, and leaves the slow work to `content` and `ready`."""
 
     def __init__(
-        self, questions: Sequence[Question], family: Classifier, loading: Loading, scratch: Path, *, first_release: bool
+        self,
+        questions: Sequence[Question],
+        family: Classifier | Generator,
+        loading: Loading,
+        scratch: Path,
+        *,
+        first_release: bool,
     ) -> None:
         self._first_release, self._network = first_release, None
         self.origin: Origin | None = None  # of the features; None for pixels
@@ -35,7 +41,7 @@ class Images:
         elif takes_regions:
             raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
         else:
-            raise SettingError(f"{family.name} reads pixels", "give {images}")
+            raise SettingError("this model reads pixels", "give {images}")
         self._located = self._source._index.locate(list(map(picture_name, questions)))
         self._positions = sorted(set(self._located))
 
@@ -56,11 +62,16 @@ class Images:
             raise ValueError(f"{self._source._index.where} holds features of {stored}, not of {asked}")
 
     @cached_property
-    def content(self) -> dict[str, str]:
-        """Digests of what is read for each question in turn, and of the network."""
+    def digests(self) -> list[bytes]:
+        """Of what is read for each question."""
         positions = tqdm(self._positions, unit="image", desc="checking images", delay=2, leave=False)
         digests = {position: self._source._digest(position).encode() for position in positions}
-        content = {"images": digest(digests[position] for position in self._located)}
+        return [digests[position] for position in self._located]
+
+    @property
+    def content(self) -> dict[str, str]:
+        """A digest of those, and one of the network."""
+        content = {"images": digest(self.digests)}
         return content | ({"network's weights": str(self._network.origin.digest)} if self._network else {})
 
     def check_pixels(self) -> None:

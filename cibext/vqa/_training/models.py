@@ -56,7 +56,9 @@ def choose_family(backbone: str | None, config: Mapping[str, Any]) -> Classifier
         if backbone not in takers:
             raise SettingError("the model is a text encoder", f"add {{backbone}}, one of {', '.join(takers)}")
     elif model_type is not None and known is None:
-        raise ValueError(f"the model is a {model_type}; `cibext train` takes the answer classifiers {names}")
+        raise ValueError(
+            f"the model is a {model_type}; cibext takes decoder VLMs, BLIP and the answer classifiers {names}"
+        )
     if known and backbone and known != backbone:
         raise ValueError(f"the model is a {known}, not a {backbone}")
     if name := known or backbone:

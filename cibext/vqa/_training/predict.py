@@ -1,4 +1,4 @@
-"""A finished run's answers, and the features behind them."""
+"""A trained classifier's answers, and the features behind them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,46 +7,78 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import gather_object
-from torch import Tensor
-from torch.utils.data import DataLoader
-from tqdm import tqdm
+from torch import Tensor, nn
 
 from cibext.backbones import adapter_for
 from cibext.backbones.families import CLASSIFIERS, Inputs
 from cibext.dvqa import DVQA
 from cibext.vqa._data.records import Question
+from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin
 from cibext.vqa._files import scratch_folder
 from cibext.vqa._messages import SettingError
-from cibext.vqa._training import models
+from cibext.vqa._training import models, sharing
 from cibext.vqa._training.batches import Batcher, check_texts
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.runs import RunFolder
+from cibext.vqa._training.runs import VERSION, RunFolder, is_run, run_around
 from cibext.vqa._training.settings import Loading
 
 
+def classify(model: nn.Module, batcher: Batcher, answers: Sequence[str], loading: Loading) -> list[str]:
+    adapter, samples = adapter_for(model), range(len(batcher.text_rows))
+    return [
+        answers[i] for i in sharing.each(samples, batcher, lambda x: adapter.run(model, x).scores.argmax(1), loading)
+    ]
+
+
+def _load(source: Path) -> tuple[dict[str, Any], nn.Module, Any]:
+    """What a run's description says of the model, the model and its tokenizer."""
+    if (folder := run_around(source)) is None:
+        return _load_pretrained(str(source))
+    run, path = folder.description(), source / "model.safetensors"
+    if run["backbone"] not in CLASSIFIERS:
+        raise ValueError(f"{source} holds a generative model, and this needs an answer classifier")
+    if not (folder.path / "tokenizer_config.json").exists():
+        raise ValueError(f"{folder.path} has no tokenizer yet: repeat its `cibext train` command")
+    model, weights = CLASSIFIERS[run["backbone"]].build(run["config"]), models.read_weights(path)
+    if not is_run(source):  # a checkpoint has D-VQA's and CIB's weights too
+        own = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
+        weights = {key: value for key, value in own.items() if not key.startswith("cib.")}
+    models.load_weights(model, weights, path)
+    return run, model, models.saved_tokenizer(folder)
+
+
+def _load_pretrained(source: str) -> tuple[dict[str, Any], nn.Module, Any]:
+    """A transformers classifier whose config names its answers."""
+    config = models.pretrained_config(source)
+    answers = [answer for _, answer in sorted((int(i), answer) for i, answer in config.get("id2label", {}).items())]
+    if not answers or answers[0] == "LABEL_0":
+        raise ValueError(f"{source} is no training run or generative model, and its config lists no answers (id2label)")
+    family = models.choose_family(None, config)
+    model, _ = load_quietly(family.load_class(), source)
+    config = model.config.to_dict()
+    settings = {"max_tokens": min(config["max_position_embeddings"], 64), "from_images": False}
+    run = {"backbone": family.name, "answers": answers, "config": config, "settings": settings, "version": VERSION}
+    return run, model, models.load_tokenizer(None, source, family, ())
+
+
 class Predictor:
-    """Runs a trained model over `questions`, in order. Under torchrun each process takes a share."""
+    """Runs a trained classifier over `questions`, in order."""
 
     def __init__(self, folder: Path, questions: Sequence[Question], loading: Loading) -> None:
         check_texts(questions)
         self._run = RunFolder(folder)
-        run = self._run.finished_description()
-        self._state = PartialState(cpu=not torch.accelerator.is_available())
-        self.is_main = self._state.is_main_process
+        run, model, tokenizer = _load(folder)
+        state = sharing.processes()
+        self.is_main, self._model = state.is_main_process, model.eval().to(state.device)
         self._family, self._answers, self._settings = CLASSIFIERS[run["backbone"]], run["answers"], run["settings"]
         self._loading, self._count = loading, len(questions)
-        self._model = self._family.build(run["config"]).eval()
-        models.load_weights(self._model, models.read_weights(self._run.weights), self._run.weights)
-        self._model.to(self._state.device)
         self._adapter = adapter_for(self._model)
 
         with ExitStack() as stack:
             self.images = self._open_images(run, questions, stack.enter_context(scratch_folder()))
             options = {"family": self._family, "config": run["config"], "max_tokens": self._settings["max_tokens"]}
-            self._batcher = Batcher(questions, self.images, models.saved_tokenizer(self._run), **options)
+            self._batcher = Batcher(questions, self.images, tokenizer, **options)
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> "Predictor":
@@ -71,8 +103,7 @@ class Predictor:
         return images.ready(scratch / "features")
 
     def answers(self) -> list[str]:
-        best = self._each(lambda batch: self._adapter.run(self._model, batch).scores.argmax(1))
-        return [self._answers[index] for index in best]
+        return classify(self._model, self._batcher, self._answers, self._loading)
 
     def joint_features(self) -> Tensor:
         """Z, the input of the answer head: [questions, d]."""
@@ -94,17 +125,5 @@ class Predictor:
         rows = self._each(lambda batch: torch.stack([w for w in dvqa.detection_weights(**batch) if w is not None], 1))
         return {name: [row[i] for row in rows] for i, name in enumerate(names)}
 
-    @torch.no_grad()
     def _each(self, compute: Callable[[Inputs], Tensor]) -> list:
-        rank, processes = self._state.process_index, self._state.num_processes
-        share = range(self._count * rank // processes, self._count * (rank + 1) // processes)
-        loader: DataLoader = DataLoader(
-            share,  # type: ignore[arg-type]
-            self._loading.batch_size,
-            collate_fn=self._batcher,
-            num_workers=self._loading.workers,
-        )
-        rows = []
-        for batch in tqdm(loader, unit="batch", disable=not self.is_main, leave=False):
-            rows += compute({key: value.to(self._state.device) for key, value in batch.items()}).tolist()
-        return gather_object(rows)
+        return sharing.each(range(self._count), self._batcher, compute, self._loading)

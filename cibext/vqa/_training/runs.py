@@ -4,7 +4,10 @@
 `data` (a digest of the tokens, targets and image names), `inputs` (digests of the other inputs' content) and `origin`
 (of the features). `checkpoint-N/` is Trainer's, and counts only once it holds the file `whole`. `log.json` lists the
 logged terms. `model.safetensors`, the backbone alone, is written last and marks the run as finished; beside it are
-`config.json`, the tokenizer and, after D-VQA, `branches.safetensors`.
+`config.json`, the tokenizer and, after D-VQA, `branches.safetensors`. A generative model's run has no `config` or
+`answers`, and ends as a transformers folder, or as a PEFT folder whose `adapter_model.safetensors` is written last.
+Until a run ends, `best.safetensors` holds the trained weights with the best validation, and `encoded-pictures/` the
+vision tower's outputs.
 
 Version 1 lacks `origin`, and gains `inputs` when it is resumed. Its runs keep the rules that they were trained by,
 which is what `first_release` asks for wherever it occurs: in pictures, in UNITER's boxes and in the targets.
@@ -18,11 +21,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cibext._formats import refuse_newer
 from cibext.vqa._data.rows import read_json
-from cibext.vqa._files import LOCK, PARTIAL, locked, sweep, whole
+from cibext.vqa._files import LOCK, PARTIAL, locked, sweep, temporary, whole
 from cibext.vqa._messages import SettingError, some
 from cibext.vqa._training.settings import Settings
 
@@ -35,7 +39,7 @@ _CACHE = re.compile(rf"{CACHE}[0-9a-f]{{12}}")
 # What a run that was killed before its first step may have left.
 _EARLY = re.compile(rf"{re.escape(LOCK)}|(run\.json|{_CACHE.pattern})\.partial.*|{_CACHE.pattern}")
 OWN_NAMES = re.compile(
-    rf"(run|log|config|\w*processor_config|tokenizer\w*|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    rf"chat_template\.jinja|encoded-pictures|(run|log|(adapter_|generation_)?config|\w*processor_config|tokenizer\w*|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
     rf"|.*\.safetensors|{_CHECKPOINT.pattern}|{_EARLY.pattern}"
 )
 
@@ -44,6 +48,10 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.weights, self.branches = path / "model.safetensors", path / "branches.safetensors"
+        self.best, self.encodings = path / "best.safetensors", path / "encoded-pictures"
+
+    def finished(self) -> bool:
+        return self.weights.exists() or (self.path / "adapter_model.safetensors").exists()
 
     def started(self) -> bool:
         return (self.path / "run.json").exists()
@@ -64,7 +72,7 @@ class RunFolder:
 
     def finished_description(self) -> dict[str, Any]:
         run = self.description()
-        if not self.weights.exists():
+        if not self.finished():
             raise ValueError(f"{self.path} has not finished training: repeat its `cibext train` command to resume")
         return run
 
@@ -107,7 +115,7 @@ class RunFolder:
         self.check_same(description)
         if not self.started():
             self.write_json("run.json", {"format": _FORMAT, "version": VERSION, **description})
-        elif "inputs" not in (old := self.description()) and not self.weights.exists():
+        elif "inputs" not in (old := self.description()) and not self.finished():
             self.write_json("run.json", old | {"inputs": description["inputs"]})
 
     def caches(self) -> list[Path]:
@@ -122,6 +130,22 @@ class RunFolder:
             if folder != checkpoint:
                 remove(folder)
 
+    def tidy(self) -> None:
+        """Removes what only an unfinished run needs."""
+        self.keep_only(None)
+        self.best.unlink(missing_ok=True)
+        if self.encodings.exists():
+            remove(self.encodings)
+
+    @contextmanager
+    def adding(self) -> Iterator[Path]:
+        """Yields a folder to save a model in. Its files then join the run's, the weights last."""
+        with temporary(self.path / f"model{PARTIAL}", self.path) as folder:
+            yield folder
+            for file in sorted(folder.iterdir(), key=lambda file: file.suffix == ".safetensors"):
+                if file.name != "README.md":  # PEFT's empty form of a model card
+                    file.replace(self.path / file.name)
+
     def _checkpoints(self) -> Iterator[Path]:
         """Trainer's own, whole or begun: it writes the weights first. Not a user's checkpoint-best or notes."""
         for folder in self.path.glob("checkpoint-*"):
@@ -134,11 +158,27 @@ class RunFolder:
         with whole(self.path / name) as partial:
             partial.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
-    def write_weights(self, path: Path, state: Mapping[str, Tensor]) -> None:
+    def write_weights(self, path: Path, state: Mapping[str, Tensor], **notes: str) -> None:
         from safetensors.torch import save_file
 
         with whole(path) as partial:
-            save_file({key: value.detach().cpu().clone() for key, value in state.items()}, partial, {"format": "pt"})
+            copies = {
+                key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in state.items()
+            }
+            save_file(copies, partial, {"format": "pt", **notes})
+
+
+def run_around(model: Path) -> RunFolder | None:
+    """The run that `model` is, which must be finished, or that it is a whole checkpoint of."""
+    if is_run(model):
+        (run := RunFolder(model)).finished_description()
+        return run
+    folder = model.resolve()
+    if not (_CHECKPOINT.fullmatch(folder.name) and folder.is_dir() and is_run(folder.parent)):
+        return None
+    if not (folder / "whole").exists():
+        raise ValueError(f"{model} was not written to its end")
+    return RunFolder(folder.parent)
 
 
 def is_run(folder: Path) -> bool:

@@ -5,7 +5,23 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+
 NETWORK, GRID = "microsoft/resnet-18", 6
+# The defaults that differ for a generative model.
+GENERATIVE: dict[str, Any] = {
+    "lora": True,
+    "epochs": 3,
+    "lr": 2e-4,
+    "warmup_steps": 0.05,
+    "max_grad_norm": 1.0,
+    "max_tokens": 256,
+}
+GENERATIVE_BATCH, WHOLE_MODEL_LR = 16, 2e-5
+
+
+def best_precision() -> str:
+    return "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +50,7 @@ class Settings:
     accumulate: int = 1
     lr: float = 2e-5
     estimator_lr: float | None = None
-    warmup_steps: int = 1000
+    warmup_steps: float = 1000  # below 1, a share of the run
     schedule: str = "linear"
     halve_after: Sequence[int] = ()
     weight_decay: float = 0.01
@@ -42,6 +58,18 @@ class Settings:
     max_tokens: int = 20
     precision: str = "fp32"
     seed: int = 0
+    validate_steps: int | None = None  # None for each epoch
+    patience: int | None = None
+    drop_words: float = 0.0
+    typos: float = 0.0
+    image_noise: float = 0.0
+
+    # For generative models.
+    lora: bool = False
+    lora_rank: int = 16
+    image_size: int | None = None
+    prompt: str | None = None
+    max_new_tokens: int = 32
 
     # Not recorded: these leave the weights alone, or a run knows them by their content or their effect.
     model: str | None = field(default=None, compare=False)

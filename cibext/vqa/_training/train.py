@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,30 +19,42 @@ from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import file_digest, scratch_folder, writing
 from cibext.vqa._messages import SettingError, say, some
-from cibext.vqa._training import heads, models, targets
+from cibext.vqa._scoring.accuracy import choose_metric
+from cibext.vqa._training import heads, models, targets, validation, vlm
+from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.batches import Batcher, check_texts
+from cibext.vqa._training.generative import train_generative
 from cibext.vqa._training.images import Images
+from cibext.vqa._training.predict import classify
 from cibext.vqa._training.runs import RunFolder, remove
 from cibext.vqa._training.settings import GRID, NETWORK, Loading, Settings
-from cibext.vqa._training.trainer import fit, training_arguments
+from cibext.vqa._training.trainer import ClassifierTrainer, summary, training_arguments
 
 _DVQA_PARTS = ("image_negatives", "question_negatives", "question_branch", "vision_branch")
 
 
-def train(questions: Sequence[Question], output: Path, settings: Settings, loading: Loading) -> str | None:
-    """Trains into `output`, or resumes there. Returns a summary, in the main process."""
+def train(
+    questions: Sequence[Question], output: Path, settings: Settings, loading: Loading, held_out: Sequence[Question] = ()
+) -> str | None:
+    """Trains into `output`, or resumes there, validating on `held_out`. Returns a summary, in the main process."""
     if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
         raise ValueError(f"{len(bare):,} questions have no answer to learn from ({some(bare)})")
-    check_texts(questions)
+    check_texts([*questions, *held_out])
+    if held_out:
+        choose_metric(held_out, None)  # fails now if they cannot be scored
     run = RunFolder(output)
     arguments = training_arguments(run, settings, loading)
     with ExitStack() as stack, writing(output):
         if arguments.process_index == 0:
             stack.enter_context(run.held())
-        summary = _Job(run, settings, loading, arguments).train(questions, stack.enter_context(scratch_folder()))
+        scratch = stack.enter_context(scratch_folder())
+        if (generator := vlm.generator_for(settings.model)) is not None:
+            line = train_generative(generator, questions, held_out, run, settings, loading, arguments, scratch)
+        else:
+            line = _Job(run, settings, loading, arguments).train(questions, held_out, scratch)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
-    return summary if arguments.process_index == 0 else None
+    return line if arguments.process_index == 0 else None
 
 
 class _Job:
@@ -56,12 +70,12 @@ class _Job:
         if settings.word_vectors and self.family.word_table is None:
             raise SettingError(f"{self.family.name} takes no word vectors", "leave out {word_vectors}")
 
-    def train(self, questions: Sequence[Question], scratch: Path) -> str:
+    def train(self, questions: Sequence[Question], held_out: Sequence[Question], scratch: Path) -> str:
         run, settings, family = self.run, self.settings, self.family
         answers, rows = self._targets(questions)
         tokenizer = models.load_tokenizer(settings.tokenizer, settings.model, family, (q.text or "" for q in questions))
         with self.arguments.main_process_first(local=False):
-            images = Images(questions, family, self.loading, scratch, first_release=self.first_release)
+            images = Images([*questions, *held_out], family, self.loading, scratch, first_release=self.first_release)
             description: dict[str, Any] = {"backbone": family.name, "answers": answers, "settings": self._recorded()}
             if self.is_main or images.cache_name():  # before the hours that extraction may take
                 run.check_same(description | {"inputs": images.content})
@@ -70,9 +84,10 @@ class _Job:
             source = images.ready(self._cache(images))
         dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         config = models.make_config(family, self.base, self.overrides, tokenizer, len(answers), dim)
-        batcher = Batcher(
-            questions, source, tokenizer, family=family, config=config, max_tokens=settings.max_tokens, targets=rows
+        batcher_of = partial(
+            Batcher, images=source, tokenizer=tokenizer, family=family, config=config, max_tokens=settings.max_tokens
         )
+        batcher = batcher_of(questions, targets=rows, augmenter=Augmenter(settings))
         set_seed(settings.seed)
         log_odds = heads.prior(rows, len(answers))
         objective = self._objective(self._model(config, tokenizer, answers, log_odds), log_odds, batcher, questions)
@@ -80,6 +95,7 @@ class _Job:
         with self.arguments.main_process_first(local=False):
             if self.is_main:
                 description |= {"config": config, "data": batcher.digest(), "inputs": images.content | self._starts()}
+                description["inputs"]["validation questions"] = validation.fingerprint(held_out)
                 run.claim(description | {"origin": images.origin and images.origin._asdict()})
                 run.keep_only(None if run.weights.exists() else run.last_checkpoint())
         if run.weights.exists():
@@ -90,8 +106,18 @@ class _Job:
             f"questions, {len(answers):,} answers ({sum(not row for row in rows):,} questions have none of them)"
             + (f"; resuming from {checkpoint.name}" if checkpoint else "")
         )
-        fit(objective, batcher, run, settings, self.arguments)
-        return self._finish(objective, tokenizer, config) if self.is_main else ""
+        if self.is_main:
+            tokenizer.save_pretrained(run.path)  # so that a checkpoint can answer
+            validation.warn_of_shared_images(
+                images.digests[: len(questions)], images.digests[len(questions) :], held_out
+            )
+        validator = None
+        if held_out:
+            loading = replace(self.loading, batch_size=self.arguments.per_device_train_batch_size)
+            answer = partial(classify, objective.model, batcher_of(held_out), answers, loading)
+            validator = validation.Validator(held_out, answer, objective, run, settings, generated=False)
+        ClassifierTrainer(objective, self.arguments, run, settings, batcher, len(questions), validator).fit()
+        return self._finish(objective, config, validator) if self.is_main else ""
 
     def _say(self, message: str) -> None:
         if self.is_main:
@@ -167,15 +193,13 @@ class _Job:
                 bias.detach().copy_(log_odds)
         return objective
 
-    def _finish(self, objective: DVQA, tokenizer: Any, config: dict[str, Any]) -> str:
-        run = self.run
+    def _finish(self, objective: DVQA, config: dict[str, Any], validator: validation.Validator | None) -> str:
+        run, best = self.run, validator.restore_best() if validator else None
         if (handle := find_handle(objective)) is not None:
             handle.remove()
-        tokenizer.save_pretrained(run.path)
         run.write_json("config.json", {"model_type": self.family.model_type, **config})
         if objective.branches is not None:
             run.write_weights(run.branches, objective.branches.state_dict())
         run.write_weights(run.weights, objective.model.state_dict())
-        run.keep_only(None)
-        last = read_json(run.path / "log.json")[-1]
-        return f"trained for {last['step']:,} steps, to a loss of {last['loss']:.4g}; the model is in {run.path}"
+        run.tidy()
+        return summary(run, best)

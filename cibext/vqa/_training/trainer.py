@@ -1,5 +1,6 @@
 """transformers' Trainer, with the loss terms in its log and checkpoints that survive a kill."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,10 +14,12 @@ from cibext._trainers import MeanLog
 from cibext.backbones import find_handle
 from cibext.dvqa import DVQA
 from cibext.nn import param_groups
+from cibext.vqa._data.rows import read_json
 from cibext.vqa._messages import SettingError, say
-from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.runs import RunFolder
 from cibext.vqa._training.settings import Loading, Settings
+from cibext.vqa._training.validation import Validator
 
 
 class _OneDeviceArguments(TrainingArguments):
@@ -66,54 +69,76 @@ def training_arguments(run: RunFolder, settings: Settings, loading: Loading) -> 
     return arguments
 
 
-def fit(objective: DVQA, batcher: Batcher, run: RunFolder, settings: Settings, arguments: TrainingArguments) -> None:
-    """Trains from the run's last whole checkpoint, or from the start."""
-    optimizer = torch.optim.AdamW(
-        param_groups(objective.to(arguments.device), lr=settings.lr, estimator_lr=settings.estimator_lr),
-        weight_decay=settings.weight_decay,
-        fused=arguments.device.type in ("cpu", "cuda"),
-    )
-    progress = _Progress()
-    trainer = _Trainer(
-        objective,
-        arguments,
-        data_collator=batcher,
-        train_dataset=range(len(batcher.text_rows)),  # type: ignore[arg-type]
-        optimizers=(optimizer, None),
-        callbacks=[_Checkpoints(run, objective), progress],
-    )
-    trainer.halve_after = settings.halve_after
-    trainer.remove_callback(PrinterCallback)
-    checkpoint = run.last_checkpoint()
-    try:
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-    except Exception:
-        if arguments.process_index == 0:  # half a checkpoint would keep a full disk full
-            run.keep_only(run.last_checkpoint())
-        raise
-    finally:
-        if progress.training_bar is not None:  # so that an error starts on its own line
-            progress.training_bar.close()
+def summary(run: RunFolder, best: str | None) -> str:
+    last = read_json(run.path / "log.json")[-1]
+    parts = f"trained for {last['step']:,} steps, to a loss of {last['loss']:.4g}", best, f"the model is in {run.path}"
+    return "; ".join(filter(None, parts))
 
 
-class _Trainer(Trainer):
-    """Adds to each log the mean of every loss term since the last one, over all processes."""
+class RunTrainer(Trainer):
+    """`collator` takes the numbers of samples, up to `count`."""
 
-    halve_after: Sequence[int] = ()
+    def __init__(
+        self,
+        model: nn.Module,
+        arguments: TrainingArguments,
+        run: RunFolder,
+        settings: Settings,
+        collator: Any,
+        count: int,
+        validator: Validator | None,
+        **options: Any,
+    ) -> None:
+        optimizer = torch.optim.AdamW(
+            param_groups(model.to(arguments.device), lr=settings.lr, estimator_lr=settings.estimator_lr),
+            weight_decay=settings.weight_decay,
+            fused=arguments.device.type in ("cpu", "cuda"),
+        )
+        self._run, self._settings, self._progress = run, settings, _Progress()
+        super().__init__(
+            model,
+            arguments,
+            data_collator=collator,
+            train_dataset=range(count),  # type: ignore[arg-type]
+            optimizers=(optimizer, None),
+            callbacks=[_Checkpoints(run, model, collator.augmenter), self._progress],
+            **options,
+        )
+        self.remove_callback(PrinterCallback)
+        if validator is not None:  # after the callback that decides when to save, and before those that report
+            self.callback_handler.callbacks.insert(1, validator)
 
-    def __init__(self, objective: DVQA, *args: Any, **kwargs: Any) -> None:
-        super().__init__(objective, *args, **kwargs)
-        self._handle = find_handle(objective)
-        self._terms = MeanLog(reduce=lambda means: self.accelerator.reduce(means, "mean"))
-        self.callback_handler.callbacks.insert(0, self._terms)
+    def fit(self) -> None:
+        """Trains from the run's last whole checkpoint, or from the start."""
+        checkpoint = self._run.last_checkpoint()
+        try:
+            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        except Exception:
+            if self.args.process_index == 0:  # half a checkpoint would keep a full disk full
+                self._run.keep_only(self._run.last_checkpoint())
+            raise
+        finally:
+            if self._progress.training_bar is not None:  # so that an error starts on its own line
+                self._progress.training_bar.close()
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler: Any = super().create_scheduler(num_training_steps, optimizer)
-        steps = [epochs * num_training_steps // self.args.num_train_epochs for epochs in self.halve_after]
+        steps = [epochs * num_training_steps // self.args.num_train_epochs for epochs in self._settings.halve_after]
         scheduler.lr_lambdas = [partial(_halved, factor, steps) for factor in scheduler.lr_lambdas]
         return scheduler
 
+
+class ClassifierTrainer(RunTrainer):
+    """Of a `DVQA`. Adds to each log the mean of every loss term since the last one, over all processes."""
+
+    def __init__(self, objective: DVQA, *args: Any) -> None:
+        super().__init__(objective, *args)
+        self._objective, self._handle = objective, find_handle(objective)
+        self._terms = MeanLog(reduce=lambda means: self.accelerator.reduce(means, "mean"))
+        self.callback_handler.callbacks.insert(0, self._terms)
+
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._objective.set_epoch(self.state.epoch or 0)
         output = model(**inputs)
         terms = dict(output["terms"])
         if self._handle is not None:
@@ -129,15 +154,15 @@ def _halved(factor: Callable[[int], float], steps: Sequence[float], step: int) -
 class _Checkpoints(TrainerCallback):
     """Trainer writes a checkpoint in place, file by file. This marks it whole, and only then deletes the one before."""
 
-    def __init__(self, run: RunFolder, objective: DVQA) -> None:
-        self._run, self._objective = run, objective
+    def __init__(self, run: RunFolder, model: nn.Module, augmenter: Augmenter) -> None:
+        self._run, self._model, self._augmenter = run, model, augmenter
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._objective.set_epoch(state.epoch or 0)
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._augmenter.epoch = int(state.epoch or 0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_log |= control.should_save  # so that a resumed run's log has no gap
-        if control.should_log and not all(p.isfinite().all() for p in self._objective.parameters()):
+        if control.should_log and not all(p.isfinite().all() for p in self._model.parameters() if p.requires_grad):
             raise SettingError(
                 f"the weights became NaN or infinite by step {state.global_step}", "lower {lr} or {beta}"
             )
@@ -157,7 +182,7 @@ class _Checkpoints(TrainerCallback):
 
 class _Progress(ProgressCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero and args.warmup_steps >= state.max_steps:
+        if state.is_world_process_zero and args.warmup_steps >= max(1, state.max_steps):
             say(
                 f"warning: the warm-up of {args.warmup_steps:,} steps outlasts the run's {state.max_steps:,}, "
                 "so the learning rate never reaches its peak"
@@ -167,3 +192,6 @@ class _Progress(ProgressCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if self.training_bar is not None and "loss" in logs:
             self.training_bar.set_postfix({name: logs[name] for name in ("epoch", "loss")}, refresh=False)
+            if "validation" in logs:
+                line = f"step {state.global_step:,}, epoch {logs['epoch']:.3g}: loss {logs['loss']:.4g}"
+                self.training_bar.write(f"{line}, validation {logs['validation']:.2f}%", file=sys.stderr)

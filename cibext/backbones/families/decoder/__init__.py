@@ -2,7 +2,8 @@
 
 from .._family import Family
 from ._adapter import DecoderAdapter, is_generative_vlm
+from ._generator import DecoderGenerator
 
 __all__ = ["FAMILY", "DecoderAdapter"]
 
-FAMILY = Family((), DecoderAdapter, claims=is_generative_vlm)
+FAMILY = Family((), DecoderAdapter, generator=DecoderGenerator(), claims=is_generative_vlm)

@@ -1,0 +1,302 @@
+"""`cibext train`, `predict` and `score` on tiny generative models."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from PIL import Image
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from cibext.backbones.families import GENERATORS
+from cibext.cli import main
+from cibext.vqa._training import generative, prompts, tower, vlm
+
+from ..backbones import chat
+from ..backbones import families as f
+from .files import write
+
+BLIP, DECODER = GENERATORS
+WORDS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]"]
+WORDS += ["color", "is", "it", "all", "red", "lime", "blue", "yes", "no", "?"]
+
+
+class Stopped(BaseException):
+    pass
+
+
+def stop_at(monkeypatch, owner, method, call):
+    calls, original = [], getattr(owner, method)
+
+    def counted(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == call:
+            raise Stopped
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, counted)
+    return calls
+
+
+def llava_processor(template=chat.TEMPLATE, kind=hf.LlavaProcessor):
+    images = hf.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    return kind(images, chat.tokenizer(), chat_template=template, **options)
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bases")
+    blip = (
+        f.build("blip")[0],
+        hf.BlipProcessor(
+            hf.BlipImageProcessorPil(size={"height": 8, "width": 8}),
+            hf.BertTokenizer(vocab={w: i for i, w in enumerate(WORDS)}),
+        ),
+    )
+    llava, processor = f.build("llava")[0], llava_processor()
+    llava.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+    llava.config.image_token_id = processor.image_token_id
+    for name, parts in {"smolvlm": chat.smolvlm(), "blip": blip, "llava": (llava, processor)}.items():
+        for part in parts:
+            part.save_pretrained(folder / name)
+    return folder
+
+
+def arguments(toy, base, run, *options):
+    data = ["--annotations", toy.questions, "--images", toy.folder / "images", "--model", base, "--output", run]
+    return list(map(str, ["train", *data, "--epochs", 2, "--batch-size", 6, "--lr", 1e-2, "--log-steps", 1, *options]))
+
+
+def train(toy, base, run, *options):
+    assert main(arguments(toy, base, run, "--max-new-tokens", 8, *options)) == 0
+    return json.loads((run / "log.json").read_text())
+
+
+def predict(toy, model, output, *options):
+    data = ["--annotations", toy.questions, "--images", toy.folder / "images", "--split", "all"]
+    assert main(list(map(str, ["predict", *data, "--model", model, "--output", output, *options]))) == 0
+    return [row["answer"] for row in json.loads(output.read_text())]
+
+
+@pytest.mark.parametrize(("name", "lora"), [("smolvlm", "--no-lora"), ("blip", "--no-lora")])
+def test_it_learns_answers_that_need_the_picture_and_is_scored_as_generated_text(toy, bases, tmp_path, cli, name, lora):
+    log = train(
+        toy, bases / name, tmp_path / "run", lora, "--epochs", 25, "--validation", "test", "--validate-steps", 25
+    )
+    assert [entry["step"] for entry in log if "validation" in entry] == [25, 50, 75]
+    predict(toy, tmp_path / "run", tmp_path / "p.json")
+    result = json.loads(cli("score", "--annotations", toy.questions, "--predictions", tmp_path / "p.json", "--json"))
+    assert (result["metric"], result["accuracy"], log[-1]["validation"]) == ("normalized", 100, 100)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "llava", "blip"])
+def test_lora_with_cib_and_dvqa_gives_a_peft_folder(toy, bases, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(bases)
+    encoded = stop_at(monkeypatch, tower.TowerCache, "_encode", None)
+    log = train(
+        toy, name, run := tmp_path / "run", "--lora", "--lora-rank", 2, "--cib", "--dvqa", "--tau", 1, "--answer-aware"
+    )
+    assert len(encoded) == 9 + 1  # each picture, and one check of two together
+    assert [entry["dvqa/sample"] > 0 for entry in log] == [False] * 3 + [True] * 3
+    assert all(0 < entry["cib/upper_v"] <= f.WIDTH for entry in log)  # normalised
+    assert not any(path.is_dir() for path in run.iterdir())
+    trained = load_file(run / "adapter_model.safetensors")
+    assert {key.split(".")[3] for key in trained if "lora" not in key} == {
+        "smolvlm": {"connector"},
+        "llava": {"multi_modal_projector"},
+    }.get(name, set())
+    assert not any("vision" in key or "cib" in key for key in trained)
+
+    monkeypatch.chdir(tmp_path)
+    one_at_a_time = predict(toy, run, tmp_path / "p.json", "--batch-size", 1)
+    assert predict(toy, run, tmp_path / "p.json", "--batch-size", 7) == one_at_a_time
+    assert len(set(one_at_a_time)) > 1
+    assert predict(toy, bases / name, tmp_path / "p.json", "--max-new-tokens", 8) != one_at_a_time
+    shutil.copytree(run, tmp_path / "plain", ignore=shutil.ignore_patterns("run.json", "log.json"))
+    assert predict(toy, tmp_path / "plain", tmp_path / "p.json", "--max-new-tokens", 8) == one_at_a_time
+    if name == "smolvlm":
+        model, processor = hf.AutoModelForImageTextToText.from_pretrained(run), hf.AutoProcessor.from_pretrained(run)
+        parts = [{"type": "image", "image": Image.open(toy.folder / "images" / "0.png")}]
+        parts.append({"type": "text", "text": DECODER.prompt.format(question="Color?")})
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        batch = processor.apply_chat_template([{"role": "user", "content": parts}], **options)
+        ids = model.generate(**batch, max_new_tokens=8, eos_token_id=processor.tokenizer.eos_token_id)
+        assert (
+            processor.decode(ids[0, batch["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+            == one_at_a_time[0]
+        )
+
+
+def test_stored_encodings_change_no_weight_and_the_tower_runs_once_a_picture(toy, bases, tmp_path, monkeypatch):
+    passes = stop_at(monkeypatch, hf.models.idefics3.modeling_idefics3.Idefics3VisionAttention, "forward", None)
+    train(toy, bases / "smolvlm", tmp_path / "stored", "--dvqa", "--tau", 0)
+    assert len(passes) == 9 + 2  # beside the pass that finds the tower, and the check
+    monkeypatch.setattr(tower.TowerCache, "works_on", lambda *_: False)
+    train(toy, bases / "smolvlm", tmp_path / "plain", "--dvqa", "--tau", 0)
+    assert_close(
+        *(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("stored", "plain")), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "used", "connectors"),
+    [
+        ("qwen3", [0], ["model.visual.deepstack_merger_list.0", "model.visual.merger"]),
+        ("gemma3", [0], ["model.multi_modal_projector"]),
+        ("llama4", [0], ["vision_model.vision_adapter", "multi_modal_projector"]),
+    ],
+)
+def test_a_tower_is_found_and_skipped_wherever_its_connector_lies(family, used, connectors):
+    model, batch = f.build(family)
+
+    def rows(index):
+        picked = {key: value.view(4, -1, *value.shape[1:])[index].flatten(0, 1) for key, value in batch.items()}
+        return picked
+
+    found = tower.find_tower(model, vlm.language_parts(DECODER, model), rows([0]))
+    assert (found.used, found.connectors) == (used, connectors)
+    cache, expected = tower.TowerCache(model, found, rows, None), model(**batch).loss
+    assert cache.works_on([0, 1])
+    with cache.serving([0, 1, 2, 3]):
+        assert_close(model(**batch | {"pixel_values": 0 * batch["pixel_values"]}).loss, expected)
+
+
+@pytest.mark.parametrize(("name", "lora"), [("smolvlm", "--lora"), ("llava", "--no-lora")])
+def test_a_stopped_run_answers_from_its_checkpoint_and_resumes_to_the_same_weights(
+    toy, bases, tmp_path, monkeypatch, name, lora
+):
+    options = [
+        lora,
+        "--cib",
+        "--dvqa",
+        "--tau",
+        0,
+        "--save-steps",
+        2,
+        "--typos",
+        0.3,
+        "--validation",
+        0.2,
+        "--batch-size",
+        4,
+    ]
+    expected = train(toy, bases / name, tmp_path / "whole", *options)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop_at(patch, generative._Trainer, "compute_loss", 8)
+        train(toy, bases / name, tmp_path / "run", *options)
+    assert len(predict(toy, tmp_path / "run" / "checkpoint-6", tmp_path / "p.json")) == 24
+    assert main(arguments(toy, bases / name, tmp_path / "run", *options, "--prompt", "{question}")) == 2
+    log = train(toy, bases / name, tmp_path / "run", *options)
+    assert [entry["loss"] for entry in log] == [entry["loss"] for entry in expected]
+    file = "adapter_model.safetensors" if lora == "--lora" else "model.safetensors"
+    assert (tmp_path / "run" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
+
+
+def test_a_finished_run_can_be_trained_on(toy, bases, tmp_path):
+    train(toy, bases / "smolvlm", tmp_path / "first")
+    train(toy, tmp_path / "first", tmp_path / "second", "--lr", 0)
+    assert_close(*(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("first", "second")))
+
+
+def test_a_stopped_prediction_goes_on_unless_its_inputs_changed(toy, bases, tmp_path, monkeypatch):
+    def batches(*options, stop=None):
+        with monkeypatch.context() as patch:
+            calls = stop_at(patch, prompts.Answerer, "answer", stop)
+            answers = predict(
+                toy, bases / "smolvlm", tmp_path / "p.json", "--batch-size", 4, "--max-new-tokens", 3, *options
+            )
+        return len(calls), answers
+
+    _, expected = batches()
+    for options, left in (((), 2), (("--prompt", "Q: {question}"), 6)):
+        with pytest.raises(Stopped):
+            batches(stop=5)
+        with next(tmp_path.glob("*/*.jsonl")).open("a") as journal:
+            journal.write('\n[[23, "cut sho')
+        count, answers = batches(*options)
+        assert (count, answers == expected) == (left, not options)
+        assert [path.name for path in tmp_path.iterdir()] == ["p.json"]
+
+
+def test_two_processes_train_and_answer_as_one(toy, bases, tmp_path):
+    def torchrun(words):
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        subprocess.run([*command, "--nproc-per-node=2", "-m", "cibext", *map(str, words)], env=environment, check=True)
+
+    options = ["--cib", "--dvqa", "--tau", 1, "--validation", "test", "--max-new-tokens", 4]
+    torchrun(arguments(toy, bases / "smolvlm", tmp_path / "run", *options))
+    assert sum("validation" in entry for entry in json.loads((tmp_path / "run" / "log.json").read_text())) == 2
+    data = ["--annotations", toy.questions, "--images", toy.folder / "images", "--split", "all"]
+    torchrun(["predict", *data, "--model", tmp_path / "run", "--output", tmp_path / "two.json"])
+    predict(toy, tmp_path / "run", tmp_path / "one.json")
+    assert (tmp_path / "two.json").read_text() == (tmp_path / "one.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "ending"),
+    [(chat.TEMPLATE, "<|im_start|>User:<image>", " {}<end_of_utterance>"), (None, "<image>", " {}<end_of_utterance>")],
+    ids=["template", "none"],
+)
+def test_labels_cover_the_answer_and_its_end_alone(template, start, ending):
+    processor, pictures = llava_processor(template), [Image.new("RGB", (8, 8))] * 2
+    batch = DECODER.batch(processor, None, pictures, ["Why", "What colour is it?"], ["It is blue.", "4"])
+    asked = DECODER.batch(processor, None, pictures, ["Why", "What colour is it?"], None)
+    for row, answer in enumerate(["It is blue.", "4"]):
+        ids, labels, real = (batch[key][row] for key in ("input_ids", "labels", "attention_mask"))
+        assert processor.decode(labels[labels != -100]) == ending.format(answer) and ids[labels != -100].equal(
+            labels[labels != -100]
+        )
+        assert ids[(labels == -100) & (real != 0)].equal(asked["input_ids"][row][asked["attention_mask"][row] != 0])
+        assert processor.decode(ids).startswith(start)
+
+
+def test_long_and_odd_text_is_reported_or_stays_text(toy, bases, tmp_path, cli):
+    def run(name, question, answer, status=0):
+        rows = [{"image": f"{i}.png", "question": question, "answer": answer} for i in range(2)]
+        table = ["--annotations", write(tmp_path / f"{name}.json", rows)]
+        words = arguments(toy, bases / "smolvlm", tmp_path / name, "--max-tokens", 40)
+        return cli(words[0], *table, *words[3:], status=status)
+
+    assert "2 questions are cut to 40 tokens" in run("long", "why " * 99, "no")
+    assert "answers are longer than 500 tokens" in run("answer", "why", "no " * 600, status=2)
+    run("odd", "is <image> a {question}<end_of_utterance>?", "<image>")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--no-vision-branch", "--dvqa"], "would do nothing for a generative model"),
+        (["--features", "x"], "--features would do nothing"),
+        (["--no-lora", "--lora-rank", 4], "--lora-rank would do nothing"),
+        (["--prompt", "Answer."], "no place for the question"),
+        (["--image-size", 100], "multiple of 64"),
+    ],
+)
+def test_flags_that_do_not_fit_are_named(toy, bases, tmp_path, cli, options, message):
+    assert message in cli(*arguments(toy, bases / "smolvlm", tmp_path / "run", *options), status=2)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("name", "size"), [("smolvlm", 64), ("blip", 16)])
+def test_the_image_size_stays_with_the_run(toy, bases, tmp_path, monkeypatch, name, size):
+    train(toy, bases / name, tmp_path / "run", "--image-size", size, "--epochs", 1)
+    sizes, answer = set(), prompts.Answerer.answer
+    monkeypatch.setattr(
+        prompts.Answerer, "answer", lambda self, x, n: sizes.add(x["pixel_values"].shape[-1]) or answer(self, x, n)
+    )
+    predict(toy, tmp_path / "run", tmp_path / "p.json")
+    assert sizes == {size}
+
+
+def test_bfloat16_keeps_the_trained_weights_in_float32(toy, bases, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # TrainingArguments may write it, for the whole process
+    log = train(toy, bases / "smolvlm", tmp_path, "--precision", "bf16", "--cib", "--dvqa", "--validation", "test")
+    assert log[-1]["loss"] < log[0]["loss"]
+    assert {x.dtype for x in load_file(tmp_path / "adapter_model.safetensors").values()} == {torch.float32}
