@@ -6,7 +6,7 @@ RESULTS ?= benchmarks/results
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 
-.PHONY: demo test test-stacks lint bench bench-dvqa gpu-check clean
+.PHONY: demo test test-stacks lint bench bench-dvqa bench-vlm gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -32,6 +32,9 @@ bench: .venv/.built
 
 bench-dvqa: .venv/.built
 	$(BIN)/python -m benchmarks.dvqa "$(RESULTS)"
+
+bench-vlm: .venv/.built
+	$(BIN)/python -m benchmarks.vlm "$(DATA)"
 
 gpu-check:
 	PYTHON="$(PYTHON)" bash benchmarks/gpu_check.sh "$(RESULTS)"

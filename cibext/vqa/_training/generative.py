@@ -74,7 +74,7 @@ def train_generative(
         loading_each = replace(loading, batch_size=arguments.per_device_train_batch_size)
         answer = partial(answerer.answers, prompter_of(held_out), loading_each, settings.max_new_tokens)
         validator = validation.Validator(held_out, answer, model, run, settings, generated=True)
-    trainer = _Trainer(model, arguments, run, settings, prompter, len(questions), validator, processing_class=processor)
+    trainer = _Trainer(model, arguments, run, settings, prompter, len(questions), validator)
     trainer.answerer, trainer.family = answerer, family
     if settings.cib is not None:
         prepare_trainer(trainer)
@@ -125,9 +125,12 @@ class _Trainer(RunTrainer):
     def compute_loss(self, model: Any, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
         return super().compute_loss(model, {key: x for key, x in inputs.items() if key not in IDS}, *args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As its `processing_class`, the processor would make Trainer change the model's special tokens."""
         with quiet_loading():
-            super().save_model(*args, **kwargs)
+            super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            self.data_collator.processor.save_pretrained(output_dir)  # type: ignore[union-attr]
 
     def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
         """Some classes are saved under older key names, which only `from_pretrained` translates back."""

@@ -87,7 +87,6 @@ class RunTrainer(Trainer):
         collator: Any,
         count: int,
         validator: Validator | None,
-        **options: Any,
     ) -> None:
         optimizer = torch.optim.AdamW(
             param_groups(model.to(arguments.device), lr=settings.lr, estimator_lr=settings.estimator_lr),
@@ -102,7 +101,6 @@ class RunTrainer(Trainer):
             train_dataset=range(count),  # type: ignore[arg-type]
             optimizers=(optimizer, None),
             callbacks=[_Checkpoints(run, model, collator.augmenter), self._progress],
-            **options,
         )
         self.remove_callback(PrinterCallback)
         if validator is not None:  # after the callback that decides when to save, and before those that report
