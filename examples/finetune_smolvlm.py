@@ -3,7 +3,8 @@
     python examples/finetune_smolvlm.py --data FOLDER
     python examples/finetune_smolvlm.py --data FOLDER --steps 60 --batch-size 4 --image-size 256   # on a CPU
 
-FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs trl, peft and pillow.
+FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs trl, peft and pillow, at their
+current releases.
 """
 
 import argparse
@@ -98,7 +99,7 @@ def main() -> None:
             eval_on_start=True,
             save_steps=args.probe_every,
             save_total_limit=1,
-            gradient_checkpointing=False,  # the model is small
+            activation_checkpointing=False,  # the model is small
             dataloader_pin_memory=torch.cuda.is_available(),
             seed=args.seed,
         ),

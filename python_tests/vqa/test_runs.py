@@ -4,6 +4,7 @@ import json
 import shutil
 import zipfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,10 +70,13 @@ def test_a_setting_added_later_resumes_old_runs_at_its_default_only(released, mo
     class Later(Settings):
         noise: float = 0.0
 
+    def typed(original, kind, args, **values):
+        return original(kind, args, **values | ({"noise": 0.5} if kind is Later else {}))
+
     monkeypatch.setattr(runs, "Settings", Later)
     monkeypatch.setattr(train_command, "Settings", Later)
     assert "already trained" in cli(*make_version_1.training("boxes", "boxes"))
-    monkeypatch.setattr(train_command, "asdict", lambda settings: vars(settings) | {"noise": 0.5})
+    monkeypatch.setattr(train_command.flags, "typed", partial(typed, train_command.flags.typed))
     assert "noise was 0.0, now 0.5" in cli(*make_version_1.training("boxes", "boxes"), status=2)
 
 

@@ -169,13 +169,13 @@ def test_two_processes_killed_in_a_checkpoint_resume_to_one_processs_weights(toy
     script.write_text(
         "import os, signal, sys, pathlib\n"
         "from cibext.cli import main\n"
-        "from cibext.vqa._training.trainer import _Trainer\n"
-        "save = _Trainer._save_rng_state\n"
+        "from cibext.vqa._training.trainer import ClassifierTrainer\n"
+        "save = ClassifierTrainer._save_rng_state\n"
         "def die(self, folder):\n"
         "    if folder.endswith('-4'):\n"
         "        os.kill(os.getpid(), signal.SIGKILL)\n"
         "    save(self, folder)\n"
-        "_Trainer._save_rng_state = die\n"
+        "ClassifierTrainer._save_rng_state = die\n"
         "main(sys.argv[1:])\n"
     )
     torchrun = [
