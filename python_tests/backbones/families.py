@@ -209,7 +209,9 @@ def blip2(language=None):
     """Its `get_decoder()` is a whole causal LM."""
     language = language or hf.OPTConfig(**LANGUAGE, ffn_dim=24, word_embed_proj_dim=WIDTH, dropout=0.0)
     options = {"vision_config": VISION, "qformer_config": BERT | {"num_hidden_layers": 1}, "num_query_tokens": 4}
-    return decoder("Blip2", text_config=language.to_dict(), initializer_range=0.2, **options)
+    model, batch = decoder("Blip2", text_config=language.to_dict(), initializer_range=0.2, **options)
+    torch.nn.init.normal_(model.query_tokens)  # they start at 0
+    return model, batch
 
 
 def llama4():

@@ -66,6 +66,11 @@ def shards_work_or_name_a_remedy_that_does():
         register_fsdp_forward_method(estimator, "learning_loss")
         torch.testing.assert_close(loss := estimator.learning_loss(x, y), expected)
         loss.backward()
+    model, batch = build("llava")
+    cibext.attach(model)
+    fully_shard(model.bfloat16().cib, mesh=mesh)  # float32, beside half-precision weights
+    fully_shard(model, mesh=mesh)(**batch).loss.backward()
+    assert all(p.grad.dtype == torch.float32 for p in model.cib.parameters())
     cib = cibext.CIBLoss(4)
     fully_shard(cib.critic.readout, mesh=mesh)
     with pytest.raises(RuntimeError, match="fully_shard on the whole estimator"):

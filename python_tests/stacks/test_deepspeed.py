@@ -25,6 +25,10 @@ CONFIGS = {
     "zero3": {"zero_optimization": {"stage": 3}},
     "own optimiser": {"zero_optimization": {"stage": 1}, "optimizer": OWN_ADAM},
     "bf16": {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}},
+    "own scheduler": {
+        "optimizer": OWN_ADAM,
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 0}},
+    },
 }
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 
@@ -42,7 +46,7 @@ def under_ddp(tmp_path_factory):
     return launch(tmp_path_factory.mktemp("ddp"), "none")
 
 
-@pytest.mark.parametrize("config", list(CONFIGS)[1:])
+@pytest.mark.parametrize("config", list(CONFIGS)[1:-1])
 def test_the_weights_move_as_under_ddp_and_resume(config, under_ddp, tmp_path):
     moved = launch(tmp_path / "whole", config)
     for part in ("cib.", "connector"):
@@ -51,6 +55,12 @@ def test_the_weights_move_as_under_ddp_and_resume(config, under_ddp, tmp_path):
         )
         assert (actual - expected).norm() < (0.3 if config == "bf16" else 0.01) * expected.norm()
     assert_close(launch(tmp_path / "resumed", config, tmp_path / "whole" / "checkpoint-1"), moved)
+
+
+def test_deepspeeds_own_scheduler_flattens_the_rates_and_draws_a_warning(tmp_path, capfd):
+    moved = launch(tmp_path, "own scheduler")
+    assert "DeepSpeed's own scheduler" in capfd.readouterr().err
+    assert max(x.abs().max() for name, x in moved.items() if "cib." in name) < 3e-3  # ten times the rate gives 1e-2
 
 
 def whole(model):

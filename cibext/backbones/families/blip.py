@@ -124,9 +124,8 @@ class BlipGenerator(Generator):
                 do_sample=False,
                 num_beams=1,
             )
-            for row, answer in zip(
-                rows.tolist(), processor.batch_decode(ids[:, 1:], skip_special_tokens=True), strict=True
-            ):
+            texts = processor.batch_decode(ids[:, 1:], skip_special_tokens=True, clean_up_tokenization_spaces=True)
+            for row, answer in zip(rows.tolist(), texts, strict=True):
                 answers[row] = answer
         return answers
 
