@@ -41,6 +41,10 @@ class Adapter:
     A subclass reads the widths from the model in `__init__` and keeps no reference to it. `attach` needs `taps`,
     the two widths and `tokens`. D-VQA also needs `head`, `joint_dim`, `num_answers` and the batch keys.
 
+    Name a tap's sites `"visual"` and `"text"`, or `"sequence"` where one tensor holds both: `noise_std` and the
+    gradient ratio tell the sides apart by that. D-VQA's negatives reuse the true pass's encodings if the adapter names
+    `encodings` and implements `fuse`.
+
     Example:
         class MyAdapter(Adapter):
             text_mask_key = "attention_mask"
@@ -51,21 +55,21 @@ class Adapter:
     """
 
     taps: Mapping[str, Mapping[str, Site]]  # tap name -> the sites that `tokens` receives
-    visual_dim: int
-    text_dim: int
-    visual_mask_key: str | None = None
-    text_mask_key: str | None = None
+    visual_dim: int  # the width of the visual tokens
+    text_dim: int  # the width of the text tokens
+    visual_mask_key: str | None = None  # the batch key of the visual mask, if there is one
+    text_mask_key: str | None = None  # the batch key of the text mask, if there is one
     word_embeddings: str | None = None  # where one sequence holds both sides: the module that its words come from
 
-    head: Mapping[str, Site] = {}  # "joint" and "scores"
-    joint_dim: int = 0
-    num_answers: int = 0
-    branch_dims: tuple[int, int] | None = None  # of `Features.question` and `.vision`, if not the taps' widths
-    generative: bool = False
-    image_keys: tuple[str, ...] = ()
-    question_keys: tuple[str, ...] = ()
+    head: Mapping[str, Site] = {}  # the sites "joint" and "scores"
+    joint_dim: int = 0  # the width of the joint feature
+    num_answers: int = 0  # the width of a classifier's scores
+    branch_dims: tuple[int, int] | None = None  # widths of `Features.question` and `.vision`, if not the taps'
+    generative: bool = False  # whether the scores are token logits
+    image_keys: tuple[str, ...] = ()  # the batch keys that move with an image
+    question_keys: tuple[str, ...] = ()  # the batch keys that move with a question
     encodings: Mapping[str, Site] = {}  # what `fuse` starts from; without any, a negative runs the whole model
-    label_keys: tuple[str, ...] = ("labels",)
+    label_keys: tuple[str, ...] = ("labels",)  # the batch keys that hold the labels
 
     extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
     counts_tokens = False  # whether the model divides its loss by Trainer's num_items_in_batch
@@ -168,11 +172,14 @@ class ModuleAdapter(Adapter):
     """An adapter for any model: two modules that output `[B, K, visual_dim]` and `[B, L, text_dim]`, and their masks.
 
     A mask is the name of an argument of the model's `forward`, a function of the dict of those arguments, or None if
-    that side has no padding. The pair serves as the `"embedding"` tap.
+    that side has no padding. The pair serves as the `"embedding"` tap. A `Site` in place of a module's name picks
+    another of its outputs, or an input.
+
+    Each tapped module must run once per forward pass, with gradients on, and its output must not be overwritten in
+    place. Otherwise the pass raises and names the module.
 
     Example:
-        adapter = ModuleAdapter(visual="regions", text="words", visual_dim=256, text_dim=256,
-                                visual_mask="region_mask", text_mask=lambda batch: batch["ids"] != 0)
+        adapter = ModuleAdapter(visual="regions", text="words", visual_dim=256, text_mask=lambda b: b["ids"] != 0)
         cibext.attach(model, adapter=adapter)
     """
 

@@ -34,6 +34,15 @@ def attach(
     tap, and beta · (upper_v + upper_l − lower_vl + skl) is added to the loss that the model returns. Attach after
     `get_peft_model`, and before building the optimiser and wrapping in DDP or FSDP.
 
+    A model returns a loss if its output has a field named `loss`, is a scalar, or is a tuple that starts with one. The
+    regulariser runs only in training mode with gradients on, so evaluation and `generate` are unchanged. Attaching
+    draws nothing from the global random stream, so runs with and without the default loss see the same shuffling and
+    dropout.
+
+    The first training pass checks the set-up and waits for the device. Later passes do not wait, so on a GPU a fault in
+    a later batch is raised a step or two after it. The exceptions are `gather=True`, and packed rows under an option
+    that pads them again (see `CIBLoss.forward`).
+
     Args:
         model: a model of a known family, or any module if `adapter` is given.
         beta: the regulariser's weight.
@@ -41,7 +50,8 @@ def attach(
         adapter: where the taps and masks are; by default `adapter_for(model)`.
         add_to_loss: if False, or if the model returns no loss, add `handle.output.loss` to your own.
         noise_std: in training, the model goes on with the tapped tokens plus Gaussian noise of this standard
-            deviation, or of one for each side, `(visual, text)`. The regulariser reads them without it.
+            deviation, or of one for each side, `(visual, text)`. The regulariser reads them without it. It is in the
+            tokens' own units, whatever `normalize` says. A decoder's answer gets none.
         processor: its chat template finds the question where the labels cover the prompt. `prepare_trainer` passes
             the Trainer's.
         **options: passed to `CIBLoss`. With `density="learned"`, the embedding tap is the density's input.

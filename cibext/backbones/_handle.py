@@ -64,8 +64,9 @@ class Handle:
     def gradient_ratio(self) -> float | None:
         """The norm of the regulariser's gradient at the tap over the task's, on the side where that is larger.
 
-        It is measured in every fifth backward pass, but not under `torch.compile`, and is None before the first.
-        Reading it waits for the device.
+        Only sides that reach a trainable weight count, and the `final` tap counts as a whole. It is measured in every
+        fifth backward pass and in a Trainer's logged steps, from gradients that exist anyway, but not under
+        `torch.compile`. It is None before the first measurement. Reading it waits for the device.
         """
         ratio = math.nan if self._ratio.value is None else float(self._ratio.value)
         return None if math.isnan(ratio) else ratio

@@ -37,10 +37,11 @@ class Pairing:
         return self._hashes("image", self.adapter.image_keys)
 
     def question_hashes(self) -> Tensor:
+        """`[B]` integers, equal for equal questions."""
         return self._hashes("question", self.adapter.question_keys)
 
     def answer_hashes(self) -> Tensor:
-        """Of a generative model's answers."""
+        """`[B]` integers, equal for equal answers of a generative model."""
         labels = self.adapter.answer_labels(self.batch)
         return fingerprint(labels, labels >= 0)
 

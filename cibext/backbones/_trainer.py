@@ -19,7 +19,13 @@ def prepare_trainer(trainer: Any) -> None:
     However the Trainer computes its loss, each step gains the regulariser's mean over the step's batches. If that
     fails, the first step raises. The estimators get the settings of `cibext.param_groups`, unless an optimiser was
     passed to the Trainer. Each training log gains `cib/loss`, `cib/upper_v`, `cib/upper_l`, `cib/lower_vl` and
-    `cib/skl`, averaged over this process's batches since the last log, and `cib/gradient_ratio`.
+    `cib/skl`, averaged over this process's batches since the last log, and `cib/gradient_ratio`. The logged `loss`
+    includes the regulariser and `eval_loss` does not.
+
+    Without this call, the regulariser is only in the loss that the model returns. The stock Trainer uses that loss; TRL
+    does not, and the first step warns. A decoder VLM then scales it by the batch's share of the step's supervised
+    tokens. For other models `attach` sets `accepts_loss_kwargs = False`, so that the Trainer divides by the number of
+    batches.
 
     Example:
         trainer = SFTTrainer(model, train_dataset=data, peft_config=lora)

@@ -55,16 +55,22 @@ class DVQA(nn.Module):
     A generative model takes its usual token `labels` and has no branches. Its sample loss is the likelihood of the
     whole answer, which goes beyond the paper. Under a Trainer, use `add_sample_loss` for it instead.
 
+    Before `tau`, only the first batch is checked for negatives. After it, a decoder's step waits for the device once,
+    beside the model's own waits, and other models' steps never do.
+
     Args:
         model: a model that `cibext.attach` knows, or any other with `adapter`.
         tau: the number of epochs before the sample loss starts. The paper uses 12 of 25 (UpDn) and 6 of 10 (LXMERT).
         image_negatives, question_negatives, question_branch, vision_branch: the four components of the supplement's
             Table 1. The branches are on by default wherever the model classifies answers.
+        sample_weight, question_negative_weight, contrastive_weight: the factors in the formulas above.
         temperature: of the contrastive loss.
         detach_joint: the contrastive loss trains only the branches, as in the authors' LXMERT.
         known_answers: no row gets an image or a question that has its answer in the training set.
-        hinge: a mismatched pair costs only what its probability exceeds the true pair's by.
+        hinge: a mismatched pair costs only what its probability exceeds the true pair's by, with no gradient
+            through the latter. A generative model scores the true pairs once more for it.
         generator: draws the negatives; by default torch's global one, which Trainer restores on resuming.
+        adapter: describes the model; by default `adapter_for(model)`.
 
     >>> from cibext.dvqa import UpDn
     >>> dvqa = DVQA(UpDn(vocab_size=50, num_answers=7, visual_dim=20, hidden_dim=16), tau=12)
@@ -153,6 +159,7 @@ class DVQA(nn.Module):
         return DVQACallback(self)
 
     def forward(self, *, labels: Tensor | None = None, image_ids: Tensor | None = None, **batch: Any) -> DVQAOutput:
+        """Run one batch and return `loss`, `logits` and `terms`. `loss` needs labels, and `terms` training mode."""
         if _torch.is_replica(self):
             raise RuntimeError("nn.DataParallel's threads would share D-VQA's hooks. Use DDP (torchrun) instead.")
         given = {key: batch.pop(key, None) for key in BATCH_KEYS} | {"image_ids": image_ids}

@@ -47,14 +47,16 @@ class _Branch(nn.Module):
 class BiasBranches(nn.Module):
     """D-VQA's question-to-answer, vision-to-answer and debiased branches.
 
-    `forward(question, vision, joint, targets=None)` takes features [B, question_dim], [B, vision_dim] and
-    f [B, joint_dim], and soft targets [B, num_answers]. A width of None switches that branch off. For m in (q, v):
+    A width of None switches that branch off. With f the joint feature, and for m in (q, v):
 
         h_m = two ReLU layers on detach(feature_m)     b_m = sigmoid(linear(h_m))
         f_bias = Σ_m softmax_m(score(b_m·h_m))·b_m·h_m     f_c = one ReLU layer on detach(f) − f_bias
 
     h_q, h_v and f_c each have an answer head and a BCE loss. Only the contrastive loss reaches the backbone, via f.
     `detach_joint=True` cuts that path too, as the authors' LXMERT does.
+
+    The weight-normalised layers start from Kaiming's normal values. The authors' code asks for those too, but under
+    weight norm its call has no effect, so its layers start 2.45 times smaller than these.
 
     >>> branches = BiasBranches(question_dim=8, vision_dim=6, joint_dim=8, num_answers=5)
     >>> out = branches(torch.randn(3, 8), torch.randn(3, 6), torch.randn(3, 8), torch.rand(3, 5))
@@ -89,6 +91,12 @@ class BiasBranches(nn.Module):
     def forward(
         self, question: Tensor | None, vision: Tensor | None, joint: Tensor, targets: Tensor | None = None
     ) -> BranchOutput:
+        """Run the branches on features [B, question_dim], [B, vision_dim] and [B, joint_dim].
+
+        Returns `question_logits`, `question_hidden` (h_q) and `question_weight` (b_q), the same three for `vision`,
+        `mixing`, `bias` (f_bias), `debiased` (f_c) and `debiased_logits`. Given soft `targets` [B, num_answers],
+        `losses` holds each loss by name.
+        """
         self._check(joint=joint, question=question, vision=vision)
         dtype = self.head.weight_v.dtype  # a half-precision backbone may feed float32 branches
         off = (None, None, None)

@@ -45,7 +45,8 @@ class KnownAnswers:
         """From one pass over the training batches, with their labels. The model is not run.
 
         Images and questions are known by their content, or by `image_ids` and `question_ids` where batches have them.
-        Give `image_ids` if augmentation or padding makes copies of one image differ.
+        Give `image_ids` if augmentation or padding makes copies of one image differ. Training warns of a row that
+        is not among these batches.
         """
         adapter = adapter_for(model) if adapter is None else adapter
         parts, by_id = [], {}

@@ -63,11 +63,15 @@ class _UpperBound(Density, Estimator):
 class CLUB(_UpperBound):
     """The CLUB upper bound, (1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)], with a learned Gaussian q.
 
+    It equals the CLUB authors' class in value, `learning_loss` and the gradients of `x` and `y`. `CLUBSample` is
+    another name for it: all pairs cost no more than that class's draw of them, and give its expectation.
+
     Args:
         x_dim: Width of `x`.
         y_dim: Width of `y`.
         hidden_size: The networks for q's mean and log-variance have half this many hidden units each.
-        logvar_range: Limits of q's log-variance. They must hold the log-variance of `y` given `x`.
+        logvar_range: Limits of q's log-variance. They must hold the log-variance of `y` given `x`. A range that
+            excludes 0 also scales the mean network's output, by the standard deviation at its end nearer to 0.
 
     Example:
         >>> club = cibext.nn.CLUB(x_dim=6, y_dim=5, hidden_size=16)
@@ -82,7 +86,8 @@ class CLUB(_UpperBound):
 class L1Out(_UpperBound):
     """The leave-one-out upper bound, mean_i [log q(y_i | x_i) − log mean_{j≠i} q(y_i | x_j)].
 
-    The arguments are those of `CLUB`.
+    The arguments are those of `CLUB`. `L1OutUB` is another name for it, but the value differs from that of the CLUB
+    authors' class, which adds its diagonal mask along a third axis, leaves no true pair out, and so returns CLUB.
 
     Example:
         >>> cibext.nn.L1Out(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
@@ -130,6 +135,8 @@ class _LowerBound(Estimator):
 class NWJ(_LowerBound):
     """The NWJ lower bound, mean_i S_ii − mean_{i≠j} exp(S_ij − 1). S_ij is a two-layer critic's score of (x_i, y_j).
 
+    For a trained critic it is higher than the CLUB authors' class, which counts the n true pairs among the negatives.
+
     Args:
         x_dim: Width of `x`.
         y_dim: Width of `y`.
@@ -149,7 +156,8 @@ class NWJ(_LowerBound):
 class InfoNCE(_LowerBound):
     """The InfoNCE lower bound, mean_i [S_ii − logsumexp_j S_ij] + log n, which never exceeds log n.
 
-    S and the arguments are those of `NWJ`.
+    S and the arguments are those of `NWJ`. The CLUB authors' class passes scores through softplus and normalises over
+    x. Here they are raw and normalised over y, so refit a critic that was trained there.
 
     Example:
         >>> bool(cibext.nn.InfoNCE(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)) < math.log(64))
@@ -162,7 +170,9 @@ class InfoNCE(_LowerBound):
 class MINE(_LowerBound):
     """The MINE estimate, mean_i S_ii − log mean_{i≠j} exp S_ij. S and the arguments are those of `NWJ`.
 
-    In training mode each call updates a moving average of the second mean, which corrects the gradient's bias.
+    In training mode each call updates a moving average of the second mean, at rate 0.01, which corrects the gradient's
+    bias and leaves the value as it is. Unlike the CLUB authors' class it takes all false pairs, not one random draw,
+    and sums in log space, so it is less noisy and stays finite.
 
     Example:
         >>> mine = cibext.nn.MINE(6, 5, 16)

@@ -58,17 +58,27 @@ class CIBLoss(Estimator):
     the critic behind `lower_vl`: optimise it through `cibext.param_groups`.
 
     Each option is an attribute, and may be set between steps unless the change needs other weights, which raises.
+    Neither the options nor beta are in the state dict: build the module with the same arguments before loading one.
+
+    A sample with no real token on one side counts only in the other side's upper bound. `l1out` needs two real tokens
+    in a group, and the critic two real pairs. A term with nothing to count is 0, with zero gradients.
+
+    Tokens may be float16, bfloat16, float32 or float64, and the two sides may differ. Terms are summed in float32 or
+    wider. The module's own layers ignore autocast, because gradients scaled by beta can underflow float16. Casting a
+    model around the module to half precision leaves the module in float32, where its small updates do not round away.
+    Only a cast of the module itself narrows it.
 
     Args:
         visual_dim: Width of the visual tokens.
         text_dim: Width of the text tokens; `visual_dim` by default.
-        beta: Weight of the regulariser.
-        visual_weight: A factor on `upper_v` in `loss`.
-        text_weight: A factor on `upper_l` in `loss`.
+        beta: Weight of the regulariser. At 0 the terms are still computed, but the critic does not learn.
+        visual_weight: A factor on `upper_v` in `loss`. The reported terms stay unweighted.
+        text_weight: A factor on `upper_l` in `loss`. `skl` holds half of each side's variance whatever these are, so
+            use `terms="compression", text_weight=0` to act on the visual side alone.
         upper: `"club"` or `"l1out"`.
-        lower: `"nwj"`, `"infonce"`, `"mine"` or `"jsd"`.
+        lower: `"nwj"`, `"infonce"`, `"mine"` (with the moving average of `cibext.nn.MINE`) or `"jsd"`.
         terms: `"full"`; `"compression"`, 1.5·(upper_v + upper_l); `"alignment"`, skl − lower_vl; or `"no_lower"`.
-            A term left out has no parameters and reads 0.
+            A term left out has no parameters and reads 0, and an option for how to compute it is an error.
         scope: The upper bounds compare tokens within each `"sample"`, or across the `"batch"`.
         pairing: `"pooled"` gives the critic each sample's mean tokens. `"matched"` pairs each token with its nearest
             in the other modality and reads its halves as a mean and a standard deviation.
@@ -78,9 +88,13 @@ class CIBLoss(Estimator):
         hidden_dim: Width of the critic and of the density networks.
         critic_embed: Pass each side's mean token through a d-to-d linear layer before the critic, as the paper does.
             No nonlinearity follows it, so `False` leaves the critic able to learn the same scores, with 2·d² fewer
-            parameters.
-        score_cap: Scores become `cap * tanh(score / cap)`; `None` for no cap.
-        gather: In training mode, take the critic's negatives from all `torch.distributed` ranks.
+            parameters. The two settings train along different paths, and do not load each other's state dicts.
+        score_cap: Scores become `cap * tanh(score / cap)`. The cap is from 1e-12 to 1e12, or `None`.
+        gather: In training mode, take the critic's negatives from all ranks of the default process group, if
+            there is one. Every rank must call the loss equally often. After DDP's averaging, the gradient of `lower_vl`
+            equals that of one process on the joined batch, even if the ranks' batches differ in size or one is empty.
+            The other terms stay means over each rank's own batch. The ranks exchange their batch sizes, which waits for
+            the device, so this option does not suit CUDA graphs or `torch.compile(fullgraph=True)`.
         min_std: The least standard deviation under `pairing="matched"`.
         visual_input_dim: Width of `x_v` under `density="learned"`; `visual_dim` by default.
         text_input_dim: Width of `x_l` under `density="learned"`; `text_dim` by default.
@@ -190,6 +204,10 @@ class CIBLoss(Estimator):
         Where one sequence holds both sides, as in a decoder VLM, pass the same tensor twice with two masks. It is then
         read once and gets one gradient.
 
+        Under `upper="l1out"`, `scope="batch"`, `pairing="matched"`, `density="learned"` or unequal widths, `normalize`
+        is a separate pass by torch, and packed rows are padded again, which waits for the device. `normalize` is also
+        separate for widths above 8,192 (6,144 for float32 tokens, 2,048 for float64).
+
         Args:
             t_v: Visual tokens, `[B, K, visual_dim]`.
             t_l: Text tokens, `[B, L, text_dim]`.
@@ -199,6 +217,9 @@ class CIBLoss(Estimator):
             x_l: Likewise, `[B, L, text_input_dim]`.
             cu_seqlens: For packed rows, `[samples + 1]`, int32 or int64, starting at 0. With the rows laid end to end,
                 sample i has the positions from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, on both sides, so K = L.
+                Positions after the last boundary are padding, and a repeated boundary adds an empty sample, which
+                counts nowhere. Boundaries that do not start at 0, that fall, or that pass the end raise on the CPU. On
+                a GPU, which is not waited for, they make the terms NaN.
         """
         _checks.rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
         _checks.rows("t_l", t_l, "BL", self.text_dim, "text_dim")

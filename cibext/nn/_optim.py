@@ -34,8 +34,12 @@ def param_groups(
     and `cibext.nn` estimator inside `model`, at ten times `lr`, with epsilon 1e-12 and no weight decay. An empty
     group is left out.
 
+    The critic starts untrained, and its gradients are scaled by beta, which puts them near Adam's usual epsilon: at a
+    backbone's settings it hardly moves. Adam and its relatives ignore a gradient's scale. Under SGD, divide
+    `estimator_lr` by beta.
+
     Args:
-        model: A module, or several, such as `[model, cib]`.
+        model: A module, or several, such as `[model, cib]`. After `attach`, the model alone holds both.
         lr: The backbone's learning rate.
         estimator_lr: Replaces the estimators' `10 * lr`.
 

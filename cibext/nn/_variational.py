@@ -20,6 +20,8 @@ def _network(inputs: int, hidden_size: int | None, outputs: int) -> nn.Module:
 class CLUBMean(Estimator):
     """`CLUB` with q(y | x) of unit variance. Without `hidden_size`, q's mean is linear in x.
 
+    Its value equals that of the CLUB authors' class.
+
     Example:
         >>> cibext.nn.CLUBMean(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
         torch.Size([])

@@ -1,4 +1,15 @@
-"""The fused ops: checks, registration with torch and autograd. The only code that touches the native module."""
+"""The fused ops: checks, registration with torch and autograd. The only code that touches the native module.
+
+The path of one call:
+
+1. The function looks up a plan by its arguments' shapes, strides, dtypes, devices and options (`_plans.py`). The first
+   call of each kind runs the checks and lays out the result and the state, from the op's `Spec`.
+2. An eager call on plain tensors goes straight to one autograd node. Under the compiler, export, a mode or a transform,
+   or on a tensor subclass, it goes through `torch.ops.cibext` instead (`_registry.py`).
+3. Either way the plan allocates, and hands the kernel its tensors by name, with a thread count or a stream.
+4. Backward has its own plans, since saved tensors can come back changed. It is a registered op too, which the compiler
+   can trace and which refuses a second derivative.
+"""
 
 from cibext.ops._native import build_info
 from cibext.ops._native import is_native as is_native

@@ -1,4 +1,9 @@
-"""The whole default loss as one private op: the token terms, the critic's layers, a bound and their weighted sum."""
+"""The whole default loss as one private op: the token terms, the critic's layers, a bound and their weighted sum.
+
+`CIBLoss` calls the parts one by one instead where that could be noticed: under the compiler, with a hook, wrapper or
+parametrisation on the critic or its layers, with a critic in another dtype, with a tensor for `beta`, and for
+`lower="mine"` or `gather=True`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The models that transformers lacks, with their authors' state-dict keys: UNITER, ViLBERT, VL-BERT and UpDn."""
+"""The models that transformers lacks, with their authors' state-dict keys: UNITER, ViLBERT, VL-BERT and UpDn.
+
+The first three are `PreTrainedModel`s on transformers' BERT layers, and take precomputed region features.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

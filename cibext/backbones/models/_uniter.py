@@ -72,10 +72,6 @@ class _Uniter(nn.Module):
 class UniterForQuestionAnswering(AnswerClassifier):
     """UNITER with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
 
-    Takes `input_ids` `[B, L]`, `img_feat` `[B, K, img_dim]` and `img_pos_feat` `[B, K, 7]` (x1, y1, x2, y2, width,
-    height and area, as fractions of the image). Padding is given by `text_mask` `[B, L]` and `visual_mask` `[B, K]`,
-    or by the original's packed `attn_masks` and `gather_index`.
-
     Example: `UniterForQuestionAnswering(UniterConfig(num_labels=3129))(**batch).logits`.
     """
 
@@ -104,6 +100,12 @@ class UniterForQuestionAnswering(AnswerClassifier):
         position_ids: Tensor | None = None,
         labels: Tensor | None = None,
     ) -> SequenceClassifierOutput:
+        """Score the answers for one batch.
+
+        Takes `input_ids` `[B, L]`, `img_feat` `[B, K, img_dim]` and `img_pos_feat` `[B, K, 7]` (x1, y1, x2, y2, width,
+        height and area, as fractions of the image). Padding is given by `text_mask` `[B, L]` and `visual_mask`
+        `[B, K]`, or by the original's packed `attn_masks` and `gather_index`.
+        """
         masks = {"text_mask": text_mask, "visual_mask": visual_mask, "attn_masks": attn_masks}
         visual, text = _masks({"input_ids": input_ids, "img_feat": img_feat, "gather_index": gather_index} | masks)
         _, _, joint = self.uniter(input_ids, position_ids, img_feat, img_pos_feat, torch.cat([text, visual], 1))

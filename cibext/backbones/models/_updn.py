@@ -52,10 +52,8 @@ class _Attention(nn.Module):
 class UpDn(nn.Module):
     """Bottom-up and top-down attention, the base model of the D-VQA paper. It loads the authors' state dicts.
 
-    `forward(input_ids, visual_feats, visual_attention_mask=None)` takes word ids [B, L], region features
-    [B, K, visual_dim] and a mask [B, K] (nonzero = real), and returns `logits` [B, num_answers] with the features
-    behind them: question = GRU(words), vision = Σ_k attention_k·region_k, joint = ReLU(W question)·ReLU(W′ vision), and
-    logits = MLP(BatchNorm(joint)).
+    It computes question = GRU(words), vision = Σ_k attention_k·region_k, joint = ReLU(W question)·ReLU(W′ vision), and
+    logits = MLP(BatchNorm(joint)). Its weight-normalised layers start as those of `BiasBranches` do.
 
     Questions are padded at the end with `pad_token_id`, by default `vocab_size − 1`. As in the original, the GRU also
     reads the padding, so pad every question to one length. `dropout_scale` scales the authors' four rates: 0.4 on
@@ -116,6 +114,11 @@ class UpDn(nn.Module):
         *,
         encoded: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> UpDnOutput:
+        """Score the answers for word ids [B, L], region features [B, K, visual_dim] and a mask [B, K] (nonzero = real).
+
+        Returns `logits` [B, num_answers] and the features behind them: `question`, `vision`, `joint` and `attention`.
+        D-VQA's negatives pass `encoded`, which holds what the true pass has computed from each side alone.
+        """
         if (
             input_ids.dim() != 2
             or visual_feats.dim() != 3

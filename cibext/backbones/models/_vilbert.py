@@ -132,10 +132,6 @@ class _Vilbert(nn.Module):
 class VilbertForQuestionAnswering(AnswerClassifier):
     """ViLBERT with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
 
-    Takes `input_txt` `[B, L]`, `input_imgs` `[B, K, v_feature_size]` and `image_loc` `[B, K, 5]` (x1, y1, x2, y2 and
-    area, as fractions of the image), with `attention_mask` `[B, L]` and `image_attention_mask` `[B, K]`. Region 0 is
-    the one pooled: make it the mean feature with a whole-image box. With task tokens, pass `task_ids` `[B, 1]`.
-
     Example: `VilbertForQuestionAnswering(VilbertConfig(num_labels=3129))(**batch).logits`.
     """
 
@@ -169,6 +165,13 @@ class VilbertForQuestionAnswering(AnswerClassifier):
         task_ids: Tensor | None = None,
         labels: Tensor | None = None,
     ) -> SequenceClassifierOutput:
+        """Score the answers for one batch.
+
+        Takes `input_txt` `[B, L]`, `input_imgs` `[B, K, v_feature_size]` and `image_loc` `[B, K, 5]` (x1, y1, x2, y2
+        and area, as fractions of the image), with `attention_mask` `[B, L]` and `image_attention_mask` `[B, K]`. Region
+        0 is the one pooled: make it the mean feature with a whole-image box. With task tokens, pass `task_ids`
+        `[B, 1]`.
+        """
         if self.config.task_specific_tokens != (task_ids is not None):
             raise ValueError("Pass task_ids if, and only if, the config sets task_specific_tokens.")
         text = self.bert.embeddings(input_txt, None, token_type_ids, task_ids)

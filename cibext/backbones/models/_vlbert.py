@@ -100,9 +100,8 @@ class _VLBert(nn.Module):
 class VLBertForQuestionAnswering(AnswerClassifier):
     """VL-BERT with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
 
-    Takes `boxes` `[B, K, 4 + feature_size]` (x1, y1, x2, y2 in pixels, then the features; padding rows hold −2; box 0
-    is the whole image), `im_info` `[B, 2 or more]` (width and height first) and `question` `[B, L]` (no special
-    tokens; padding is 0).
+    It covers precomputed features with the `mlm` classifier and equal visual and hidden widths, not the ResNet of the
+    authors' end-to-end files.
 
     Example: `VLBertForQuestionAnswering(VLBertConfig(num_labels=3129))(**batch).logits`.
     """
@@ -142,6 +141,12 @@ class VLBertForQuestionAnswering(AnswerClassifier):
     def forward(
         self, boxes: Tensor, im_info: Tensor, question: Tensor, *, labels: Tensor | None = None
     ) -> SequenceClassifierOutput:
+        """Score the answers for one batch.
+
+        Takes `boxes` `[B, K, 4 + feature_size]` (x1, y1, x2, y2 in pixels, then the features; padding rows hold −2; box
+        0 is the whole image), `im_info` `[B, 2 or more]` (width and height first) and `question` `[B, L]` (no special
+        tokens; padding is 0).
+        """
         config = self.config
         mask_v, mask_l = _masks({"boxes": boxes, "question": question})
         slot = mask_l.sum(1, keepdim=True) - 2  # where MASK goes, in CLS, question, SEP, MASK, SEP

@@ -24,6 +24,9 @@ class DecoderAdapter(Adapter):
     Both sides are rows of that one sequence, told apart by masks. The taps are on the language model, not on the
     projector, whose rows follow tiles or windows rather than samples.
 
+    The batch must have `input_ids`. Packed and padding-free batches give the padded batch's terms. Their samples are
+    told apart by `cu_seq_lens_q`, or else by `position_ids` that restart, for up to 512 samples a batch.
+
     Args:
         model: a transformers model, or any module with a `config` if both other arguments are given.
         visual_token_ids: the placeholders; by default the config's `image_token_id` and `video_token_id`.
