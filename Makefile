@@ -1,4 +1,4 @@
-# Every target but gpu-check sets up its own environment in .venv.
+# Every target but docs and gpu-check sets up its own environment in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 RESULTS ?= benchmarks/results
@@ -6,7 +6,7 @@ RESULTS ?= benchmarks/results
 BIN := $(CURDIR)/.venv/bin
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 
-.PHONY: demo test test-stacks lint bench bench-dvqa bench-vlm gpu-check clean
+.PHONY: demo test test-stacks lint docs bench bench-dvqa bench-vlm gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -25,6 +25,9 @@ lint: .venv/.built
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	find csrc python_tests -regex '.*\.\(cpp\|h\|cu\|cuh\)' | xargs $(BIN)/clang-format --dry-run --Werror
+
+docs:
+	$(PYTHON) docs/make_reference.py
 
 bench: .venv/.built
 	$(BIN)/python -m pytest -q benchmarks --results "$(RESULTS)"
