@@ -13,7 +13,19 @@ from cibext._bench import commands as bench_commands
 from cibext.vqa import _commands as vqa_commands
 from cibext.vqa._messages import say
 
-_EXTRA_MODULES = {"accelerate", "datasets", "h5py", "matplotlib", "peft", "PIL", "pyarrow", "sklearn", "tqdm"}
+_EXTRA_MODULES = {
+    "accelerate",
+    "datasets",
+    "h5py",
+    "jinja2",
+    "matplotlib",
+    "peft",
+    "PIL",
+    "pyarrow",
+    "scipy",
+    "sklearn",
+    "tqdm",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
-"""Read VQA benchmarks, score predictions and open region features. Training is on the command line."""
+"""Read VQA benchmarks, score predictions, audit a model and open region features. Training is on the command line."""
 
+from cibext.vqa._audit.function import audit
 from cibext.vqa._data.predictions import read_predictions
 from cibext.vqa._data.questions import read_questions
 from cibext.vqa._data.records import Prediction, Question
@@ -7,4 +8,13 @@ from cibext.vqa._features.sources import open_features
 from cibext.vqa._scoring.answers import normalize_answer
 from cibext.vqa._scoring.metrics import score
 
-__all__ = ["Prediction", "Question", "normalize_answer", "open_features", "read_predictions", "read_questions", "score"]
+__all__ = [
+    "Prediction",
+    "Question",
+    "audit",
+    "normalize_answer",
+    "open_features",
+    "read_predictions",
+    "read_questions",
+    "score",
+]

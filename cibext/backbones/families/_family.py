@@ -36,6 +36,12 @@ class Padded(NamedTuple):
         features, boxes = torch.cat([mean, self.features], 1), torch.cat([whole, self.boxes], 1)
         return self._replace(features=features, boxes=boxes, visual_mask=pad(self.visual_mask, (1, 0), value=1))
 
+    def without(self, region: int) -> "Padded":
+        """Makes one region padding. An image's only region is blanked instead, as models need one."""
+        features, mask = self.features.clone(), self.visual_mask.clone()
+        features[:, region] = mask[:, region] = 0
+        return self._replace(features=features, visual_mask=mask.where(mask.any(1, keepdim=True), self.visual_mask))
+
 
 class Classifier:
     """How the commands build a family's answer classifier, and feed it."""
@@ -84,7 +90,10 @@ class Classifier:
         return model
 
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
-        """A weight for each region: softmax(Z·Xᵀ/√d) over the embedded regions X (the CIB paper's section 3.5)."""
+        """A weight for each region: softmax(Z·Xᵀ/√d) over the embedded regions X (the CIB paper's section 3.5).
+
+        No layer or loss compares Z with X, so this need not find the regions that the answer uses. `dependence` does.
+        """
         with watching(model, adapter.taps["embedding"]) as probes:
             joint = adapter.run(model, batch).joint
             regions, _, mask, _ = adapter.tokens(probes.read(need_grad=False), batch)
@@ -94,6 +103,20 @@ class Classifier:
         if mask is not None:
             scores = scores.masked_fill(mask == 0, -math.inf)
         return scores[:, int(self.whole_image_first) :].softmax(1)
+
+    def dependence(self, model: nn.Module, adapter: Adapter, x: Padded) -> Tensor:
+        """[B, K]: the probability that moves between answers when region k is left out, ½ Σ_a |p(a) − p(a | no k)|.
+
+        p is the softmax of the scores. This takes K + 1 passes.
+        """
+
+        def probabilities(x: Padded) -> Tensor:
+            # In float32 a confident answer's probability rounds to 1.
+            return adapter.run(model, self.inputs(x)).scores.cpu().double().softmax(1)
+
+        whole = probabilities(x)
+        moved = [(probabilities(x.without(k)) - whole).abs().sum(1) / 2 for k in range(x.features.shape[1])]
+        return torch.stack(moved, 1)
 
 
 class Generator:

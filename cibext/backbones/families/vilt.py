@@ -8,6 +8,8 @@ from .._adapter import Adapter, Batch, Seen, Tokens
 from .._probes import Site
 from ._family import TEXT_KEYS, Classifier, Family, Inputs, Padded, prefix, text_length
 
+_NO_REGIONS = "ViLT has no regions to draw: it samples its patches at random"
+
 
 class ViltAdapter(Adapter):
     image_keys = ("pixel_values", "pixel_mask", "image_embeds")
@@ -44,7 +46,10 @@ class ViltClassifier(Classifier):
         }
 
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
-        raise ValueError("ViLT has no regions to draw: it samples its patches at random")
+        raise ValueError(_NO_REGIONS)
+
+    def dependence(self, model: nn.Module, adapter: Adapter, x: Padded) -> Tensor:
+        raise ValueError(_NO_REGIONS)
 
 
 FAMILY = Family(("ViltForQuestionAnswering", "ViltModel"), ViltAdapter, ViltClassifier())

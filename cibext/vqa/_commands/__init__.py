@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cibext.vqa._commands import demo, features, plot, predict, score, train
+from cibext.vqa._commands import audit, compare, demo, features, plot, predict, score, split, sweep, train
 
 
 def register(subparsers: Any) -> None:
-    for module in demo, train, predict, score, features, plot:
+    for module in demo, split, train, predict, score, audit, compare, sweep, features, plot:
         module.register(subparsers)

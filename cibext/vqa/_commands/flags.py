@@ -10,11 +10,20 @@ from typing import Any, TypeVar
 
 from cibext.vqa._data.layouts import BENCHMARKS, COLUMNS
 from cibext.vqa._data.questions import read_questions, select_split, split_sizes
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Prediction, Question
 from cibext.vqa._messages import SettingError, say
+from cibext.vqa._scoring.answers import METRICS
+from cibext.vqa._scoring.matching import positions
 from cibext.vqa._training.settings import GENERATIVE_BATCH, GRID, NETWORK, Loading, Settings
 
 T = TypeVar("T")
+ASKING = ("prompt", "image_size", "max_new_tokens")
+MATCHING_NOTES = {
+    "missing": "{:,} questions have no prediction and count as wrong",
+    "unknown": "{:,} predictions are for other questions and were ignored",
+    "reworded": "{:,} predictions quote other words than the question with their id; are they for this file?",
+    "unchecked": "{:,} predictions are matched by row number alone, so a reordered table would go unnoticed",
+}
 
 
 def flag(setting: str) -> str:
@@ -54,6 +63,7 @@ def number(kind: Callable[[str], float], least: float, most: float = math.inf) -
 
 
 COUNT, WHOLE, AMOUNT = number(int, 1), number(int, 0), number(float, 0)
+SEED, STRENGTH = number(int, 0, 2**32 - 1), number(float, 0, 100)
 
 
 def paths(parser: Any, flag: str, text: str, *, required: bool = False, metavar: str = "FILE") -> None:
@@ -106,6 +116,40 @@ def asking_flags(group: Any) -> None:
     group.add_argument("--max-new-tokens", type=number(int, 1, 4096), help=f"of an answer ({Settings.max_new_tokens})")
 
 
+def prior_flags(parser: ArgumentParser, data: Any) -> None:
+    parser.add_argument(
+        "--prior-correction",
+        type=STRENGTH,
+        metavar="T",
+        help="classifiers: take T times log p(answer | question type) from each score; 1 removes the training prior",
+    )
+    paths(data, "--train-annotations", "the training set, for its answers' frequencies")
+
+
+def metric_flag(parser: Any) -> None:
+    parser.add_argument("--metric", choices=METRICS, help="as for cibext score")
+
+
+def probe_flags(group: Any) -> None:
+    group.add_argument("--probes", nargs="+", metavar="NAME", help="only these and clean, such as no_image typos")
+    group.add_argument("--limit", type=COUNT, metavar="N", help="audit about N questions, of images drawn at random")
+    metric_flag(group)
+
+
+def one_process() -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("this command runs in one process: start it without torchrun")
+
+
+def named(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each path under the shortest name that tells it from the others."""
+    for name_of in (lambda path: path.name.removesuffix(".json"), lambda path: path.parent.name):
+        found = {name_of(path.resolve()): path for path in paths}
+        if len(found) == len(paths):
+            return found
+    return {str(path): path for path in paths}
+
+
 def refuse(args: Namespace, names: Sequence[str], kind: str) -> None:
     if given := [flag(name) for name in names if getattr(args, name, None) not in (None, [])]:
         raise ValueError(f"{', '.join(given)} would do nothing for {kind}")
@@ -124,6 +168,22 @@ def read_all(args: Namespace) -> list[Question]:
 def load_questions(args: Namespace, default_split: str) -> list[Question]:
     questions = read_all(args)
     return keep(questions, select_split(questions, args.split, default_split))
+
+
+def predicted_questions(args: Namespace, predictions: Sequence[Prediction]) -> list[Question]:
+    """Those of `--split`, or else of the splits that have predictions."""
+    everything = read_all(args)
+    questions = select_split(everything, args.split)
+    if args.split is None and len({question.split for question in questions}) > 1:
+        touched = {questions[at].split for at in positions(questions, predictions) if at is not None}
+        questions = [question for question in questions if question.split in touched or not touched]
+    return keep(everything, questions)
+
+
+def training_questions(args: Namespace) -> list[Question]:
+    if not args.train_annotations:
+        return []
+    return select_split(read_questions(args.train_annotations, columns=own_columns(args)), None, "train")
 
 
 def keep(questions: list[Question], chosen: list[Question]) -> list[Question]:

@@ -18,7 +18,7 @@ from cibext.vqa._messages import some
 from cibext.vqa._scoring.matching import match
 from cibext.vqa._training.runs import RunFolder
 from cibext.vqa._training.settings import Loading
-from cibext.vqa._training.targets import best_answer
+from cibext.vqa._training.targets import best_answer, soft_targets
 
 
 def register(subparsers: Any) -> None:
@@ -40,9 +40,16 @@ def register(subparsers: Any) -> None:
     flags.paths(parser, "--scores", "the output of cibext score --json for each run, in the same order", required=True)
     parser.add_argument("--measure", default="accuracy", help="a key, such as perturbed_accuracy or consensus.2")
 
-    parser = kind("attention", _attention, "The two most attended regions of an image.")
+    parser = kind("attention", _attention, "The regions of an image that the answer depends on most.")
     flags.image_flags(flags.question_flags(parser, "test", need_annotations=False))
     parser.add_argument("--ids", nargs="+", metavar="ID", help="up to 12 question ids (default: the first four)")
+    parser.add_argument(
+        "--weights",
+        choices=("removal", "paper"),
+        default="removal",
+        help="removal: how far the answer moves without a region (default); "
+        "paper: the CIB paper's attention score, or UpDn's own attention",
+    )
     flags.loader_flags(parser)
 
     parser = kind("tsne", _tsne, "t-SNE of the joint feature, coloured by the true answer.")
@@ -69,17 +76,14 @@ def _save(draw: Callable[[Namespace], Any], args: Namespace) -> str:
     return f"wrote {args.output}"
 
 
-def _named(paths: Sequence[Path]) -> dict[str, Path]:
-    """Each path under the shortest name that tells it from the others."""
-    for name_of in (lambda path: path.name.removesuffix(".json"), lambda path: path.parent.name):
-        named = {name_of(path.resolve()): path for path in paths}
-        if len(named) == len(paths):
-            return named
-    return {str(path): path for path in paths}
-
-
 def _best_answers(questions: Sequence[Question]) -> list[str]:
     return [best_answer(question) or "" for question in questions]
+
+
+def _true_answers(question: Question) -> list[str]:
+    """All that tie for the best."""
+    targets = soft_targets(question)
+    return [answer for answer, value in targets.items() if value == max(targets.values())]
 
 
 def _losses(args: Namespace) -> Any:
@@ -87,7 +91,7 @@ def _losses(args: Namespace) -> Any:
 
     for run in args.model:
         RunFolder(run).description()
-    return plots.loss_curves({name: read_json(run / "log.json") for name, run in _named(args.model).items()})
+    return plots.loss_curves({name: read_json(run / "log.json") for name, run in flags.named(args.model).items()})
 
 
 def _beta(args: Namespace) -> Any:
@@ -122,32 +126,34 @@ def _attention(args: Namespace) -> Any:
     with scratch_folder() as scratch:
         folder = Pictures(args.images, questions, scratch)
         pictures = [folder.read(position) for position in folder._index.locate(list(map(picture_name, questions)))]
-    rows = {}
-    for name, run in _named(args.model).items():
+    rows, removal = {}, args.weights == "removal"
+    for name, run in flags.named(args.model).items():
         with Predictor(run, questions, flags.typed(Loading, args)) as predictor:
-            found = zip(questions, pictures, predictor.attention(), predictor.answers(), strict=True)
-            rows[name] = [
-                plots.Attended(
-                    picture, question.text or "", answer, predictor.images[picture_name(question)].boxes, weights
-                )
-                for question, picture, weights, answer in found
-            ]
-    return plots.attended_regions(rows)
+            weights, answers = predictor.dependence() if removal else predictor.attention(), predictor.answers()
+            boxes = [predictor.images[picture_name(question)].boxes for question in questions]
+        rows[name] = [
+            plots.Attended(pictures[i], question.text or "", answers[i], boxes[i], weights[i], _true_answers(question))
+            for i, question in enumerate(questions)
+        ]
+    if removal:
+        return plots.attended_regions(rows, "answer probability that moves when the region is left out", least=0.1)
+    return plots.attended_regions(rows, "attention score")
 
 
 def _tsne(args: Namespace) -> Any:
-    from cibext.vqa._audit import plots
+    from cibext.vqa._audit import tsne
     from cibext.vqa._training.predict import Predictor
 
     questions = flags.load_questions(args, "test")
     answers = _best_answers(questions)
-    groups = plots.tsne_groups(answers, args.frequent, args.rare, args.points)
-    panels = {}
-    for title, positions in groups.items():
-        for name, run in _named(args.model).items():
+    groups = {}
+    for title, positions in tsne.choose(answers, args.frequent, args.rare, args.points).items():
+        points = {}
+        for name, run in flags.named(args.model).items():
             with Predictor(run, [questions[i] for i in positions], flags.typed(Loading, args)) as predictor:
-                panels[f"{name}: {title}"] = predictor.joint_features().numpy(), [answers[i] for i in positions]
-    return plots.joint_tsne(panels, columns=len(args.model) if len(args.model) > 1 else 2)
+                points[name] = tsne.embed(predictor.joint_features().numpy())
+        groups[title] = tsne.Group([answers[i] for i in positions], points)
+    return tsne.draw(groups)
 
 
 def _answers(args: Namespace) -> Any:
@@ -160,7 +166,7 @@ def _answers(args: Namespace) -> Any:
         training = flags.keep(everything, select_split(everything, None, "train"))
         sources["training (true)"] = training, _best_answers(training)
     sources["test (true)"] = questions, _best_answers(questions)
-    for name, path in _named(args.predictions).items():
+    for name, path in flags.named(args.predictions).items():
         sources[name] = questions, [fold(answer or "") for answer in match(questions, read_predictions(path)).answers]
 
     counts = Counter(fold(name) for name in map(type_of, questions) if name)

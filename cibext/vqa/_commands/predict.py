@@ -9,13 +9,12 @@ from typing import Any
 
 from cibext.vqa._commands import flags
 from cibext.vqa._commands.outputs import check_outputs
-from cibext.vqa._data.predictions import check_format, write_predictions
+from cibext.vqa._data.predictions import write_predictions
 from cibext.vqa._data.questions import select_split
 from cibext.vqa._data.records import Question, type_of
+from cibext.vqa._data.writing import check_format
 from cibext.vqa._files import whole
 from cibext.vqa._training.settings import GENERATIVE_BATCH, Loading
-
-_ASKING = ("prompt", "image_size", "max_new_tokens")
 
 
 def register(subparsers: Any) -> None:
@@ -31,6 +30,7 @@ def register(subparsers: Any) -> None:
     group.add_argument("--network", help="the run's image model, if it has moved")
     flags.loader_flags(parser)
     flags.asking_flags(parser.add_argument_group("generative models (default: as the run was trained)"))
+    flags.prior_flags(parser, group)
     parser.add_argument(
         "--bias-weights", type=Path, metavar="FILE", help="write D-VQA's mean detection weights by type and by image"
     )
@@ -47,18 +47,25 @@ def _predict(args: Namespace) -> str | None:
     everything = flags.read_all(args)
     questions = flags.keep(everything, select_split(everything, args.split, "test"))
     if (family := vlm.generator_for(str(args.model))) is not None:
-        flags.refuse(args, ("features", "network", "bias_weights"), "a generative model")
+        flags.refuse(
+            args, ("features", "network", "bias_weights", "prior_correction", "train_annotations"), "a generative model"
+        )
         loading = flags.typed(Loading, args, batch_size=args.batch_size or GENERATIVE_BATCH)
-        given = {name: getattr(args, name) for name in _ASKING}
+        given = {name: getattr(args, name) for name in flags.ASKING}
         if (texts := generate.generate(family, str(args.model), questions, loading, args.output, **given)) is None:
             return None
         write_predictions(args.output, questions, texts, everything, generated=True)
         generate.forget(args.output)
         return f"{len(texts):,} answers in {args.output}"
-    flags.refuse(args, _ASKING, "an answer classifier")
+    flags.refuse(args, flags.ASKING, "an answer classifier")
+    if args.prior_correction is None:
+        flags.refuse(args, ["train_annotations"], "a prediction without --prior-correction")
     with Predictor(args.model, questions, flags.typed(Loading, args)) as predictor:
         weights = predictor.detection_weights() if args.bias_weights else {}
-        answers = predictor.answers()
+        if args.prior_correction:
+            answers = predictor.corrected_answers(args.prior_correction, flags.training_questions(args))
+        else:
+            answers = predictor.answers()
     if not predictor.is_main:
         return None
     write_predictions(args.output, questions, answers, everything)

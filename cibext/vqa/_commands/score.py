@@ -7,22 +7,18 @@ from typing import Any
 
 from cibext.vqa._commands import flags
 from cibext.vqa._data.predictions import read_ids, read_predictions
-from cibext.vqa._data.questions import read_questions, select_split
-from cibext.vqa._data.records import Prediction, Question
+from cibext.vqa._data.questions import read_questions
+from cibext.vqa._data.records import Question
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._messages import say
 from cibext.vqa._scoring.answers import METRICS
-from cibext.vqa._scoring.matching import positions
 from cibext.vqa._scoring.metrics import score
 from cibext.vqa._scoring.report import score_table
 
 # What is said when the result has such a key.
 _NOTES = {
     "normalized_accuracy": "spelling (case, punctuation, articles) costs points: --metric normalized gives {:.2f}",
-    "missing": "{:,} questions have no prediction and count as wrong",
-    "unknown": "{:,} predictions are for other questions and were ignored",
-    "reworded": "{:,} predictions quote other words than the question with their id; are they for this file?",
-    "unchecked": "{:,} predictions are matched by row number alone, so a reordered table would go unnoticed",
+    **flags.MATCHING_NOTES,
     "unpaired": "{:,} perturbed questions have no original here to be paired with; see --original-annotations",
 }
 
@@ -59,12 +55,8 @@ def _score(args: Namespace) -> None:
     if args.benchmark == "vqa-ce" and not args.counterexamples:
         raise ValueError("VQA-CE needs --counterexamples and --hard, its two lists of question ids")
     columns = flags.own_columns(args, ("prediction", "id", "image", "question"))
-    everything, predictions = flags.read_all(args), read_predictions(args.predictions, columns=columns)
-    questions = select_split(everything, args.split)
-    if args.split is None and len({question.split for question in questions}) > 1:
-        touched = _predicted_splits(questions, predictions)
-        questions = [question for question in questions if question.split in touched or not touched]
-    flags.keep(everything, questions)
+    predictions = read_predictions(args.predictions, columns=columns)
+    questions = flags.predicted_questions(args, predictions)
     result = score(
         questions,
         predictions,
@@ -85,10 +77,6 @@ def _score(args: Namespace) -> None:
     for key, note in _NOTES.items():
         if result.get(key):
             say(note.format(result[key]), result=not as_json)
-
-
-def _predicted_splits(questions: list[Question], predictions: list[Prediction]) -> set[str | None]:
-    return {questions[position].split for position in positions(questions, predictions) if position is not None}
 
 
 def _subsets(args: Namespace, questions: list[Question]) -> dict[str, list[int | str]]:

@@ -2,6 +2,7 @@
 
 import re
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -63,19 +64,24 @@ _DVQA: dict[str, dict[str, Any]] = {
         for part in ("image_negatives", "question_negatives", "question_branch", "vision_branch")
     },
 }
+OPTIONS = {"cib": _CIB, "dvqa": _DVQA}
 _FOR_GENERATORS = ("lora", "lora_rank", "prompt", "image_size", "max_new_tokens")
 _FOR_CLASSIFIERS = (
     *("features", "network", "grid", "answers", "min_answer_count", "soft_scores", "backbone", "config", "tokenizer"),
     *("word_vectors", "contrastive_weight", "temperature", "type_candidates", "detach_joint"),
     *("question_branch", "vision_branch"),
 )
-_VALIDATION_SPLITS = ("val", "valid", "validate", "validation", "dev")
+VALIDATION_SPLITS = ("val", "valid", "validate", "validation", "dev")
 
 
 def register(subparsers: Any) -> None:
     summary = "Fine-tune a model with CIB, D-VQA, both or neither. The same command resumes a stopped run."
     parser = flags.command(subparsers, "train", _train, summary)
     parser.add_argument("--output", type=Path, required=True, metavar="RUN", help="the run's folder")
+    training_flags(parser)
+
+
+def training_flags(parser: ArgumentParser) -> None:
     _data_flags(parser)
     _model_flags(parser)
     _optimiser_flags(parser)
@@ -114,6 +120,7 @@ def _model_flags(parser: ArgumentParser) -> None:
     group.add_argument("--config", type=Path, metavar="FILE", help="JSON object of changes to the model's config")
     group.add_argument("--tokenizer", help="a hub name, a folder, or 'words' (default: the model's; with none, words)")
     group.add_argument("--word-vectors", type=Path, metavar="FILE", help="GloVe text file, for UpDn")
+    group.add_argument("--blind", action="store_true", default=None, help="hide the images, in prediction too")
     group.add_argument("--max-tokens", type=flags.number(int, 3, 512), help=f"of a question {_default('max_tokens')}")
     group = parser.add_argument_group("generative models")
     group.add_argument(
@@ -135,6 +142,7 @@ def _validation_flags(parser: ArgumentParser) -> None:
     flags.paths(group, "--validation-questions", "its questions, where the benchmark keeps them apart")
     group.add_argument("--validate-steps", type=COUNT, help="steps between two validations (default: each epoch)")
     group.add_argument("--patience", type=COUNT, help="stop after this many validations without a new best")
+    group.add_argument("--keep-last", action="store_true", default=None, help="end with the last weights, not the best")
     group = parser.add_argument_group("augmentation (off by default)")
     group.add_argument("--drop-words", type=flags.number(float, 0, 1), metavar="P", help="each word's chance to go")
     group.add_argument("--typos", type=flags.number(float, 0, 1), metavar="P", help="each word's chance of a typo")
@@ -158,7 +166,7 @@ def _optimiser_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--precision", choices=("fp32", "bf16", "fp16"), help="(fp32; generative: bf16 on a GPU that has it)"
     )
-    group.add_argument("--seed", type=flags.number(int, 0, 2**32 - 1), help=_default("seed"))
+    group.add_argument("--seed", type=flags.SEED, help=_default("seed"))
     group.add_argument("--log-steps", type=COUNT, help=_default("log_steps"))
     group.add_argument("--save-steps", type=COUNT, help=f"steps between checkpoints {_default('save_steps')}")
     group.add_argument("--report-to", nargs="+", metavar="NAME", help="Trainer's loggers, such as tensorboard")
@@ -173,7 +181,7 @@ def _options(args: Namespace, switch: str, known: dict[str, dict[str, Any]], **d
     return None
 
 
-def _settings(args: Namespace, generative: bool) -> tuple[Settings, Loading]:
+def settings_of(args: Namespace, generative: bool) -> tuple[Settings, Loading]:
     defaults: dict[str, Any] = {}
     if generative:
         flags.refuse(args, _FOR_CLASSIFIERS, "a generative model")
@@ -193,12 +201,16 @@ def _settings(args: Namespace, generative: bool) -> tuple[Settings, Loading]:
     return flags.typed(Settings, args, cib=cib, dvqa=dvqa), flags.typed(Loading, args)
 
 
-def _questions(args: Namespace) -> tuple[list[Question], list[Question]]:
-    """Those to train on, and those to validate on."""
-    everything, wanted = flags.read_all(args), args.validation
+def questions_of(
+    args: Namespace, everything: list[Question], also: Collection[str] = ()
+) -> tuple[list[Question], list[Question]]:
+    """Those to train on, and those to validate on. The splits `also` have another use, so are not called left out."""
+    wanted = args.validation
     questions, held_out = select_split(everything, args.split, "train"), []
     if wanted is None:
-        flags.refuse(args, ("validation_questions", "validate_steps", "patience"), "a run without --validation")
+        flags.refuse(
+            args, ("validation_questions", "validate_steps", "patience", "keep_last"), "a run without --validation"
+        )
     elif named := [question for question in everything if question.split == fold(wanted)]:
         held_out = named
         questions = [question for question in questions if question.split != fold(wanted)]
@@ -208,7 +220,7 @@ def _questions(args: Namespace) -> tuple[list[Question], list[Question]]:
         columns = flags.own_columns(args)
         held_out = read_questions(wanted, questions=args.validation_questions, columns=columns)
         if len(splits := {question.split for question in held_out}) > 1:
-            held_out = [question for question in held_out if question.split in _VALIDATION_SPLITS]
+            held_out = [question for question in held_out if question.split in VALIDATION_SPLITS]
         if not held_out:
             raise ValueError(f"{wanted} holds several splits ({some(splits)}), and none is named for validation")
     elif re.fullmatch(r"0?\.\d*[1-9]\d*", wanted):
@@ -218,17 +230,18 @@ def _questions(args: Namespace) -> tuple[list[Question], list[Question]]:
         raise ValueError(
             f"--validation {wanted} is no file, no share between 0 and 1, and no split (there are {there})"
         )
-    flags.keep(everything, [*questions, *(q for q in held_out if not Path(wanted).exists())])
+    used = {id(question) for question in (*questions, *held_out)}
+    flags.keep(everything, [question for question in everything if id(question) in used or question.split in also])
     return questions, held_out
 
 
 def _train(args: Namespace) -> str | None:
     check_unowned(args.output)
-    questions, held_out = _questions(args)
+    questions, held_out = questions_of(args, flags.read_all(args))
     if args.split is None and (questions[0].split or "").startswith("test"):
         flags.note(f"warning: every question is of split {questions[0].split}, and all are trained on")
     import accelerate  # noqa: F401  (Trainer's own complaint would not name the extra)
 
     from cibext.vqa._training import train, vlm
 
-    return train.train(questions, args.output, *_settings(args, vlm.generator_for(args.model) is not None), held_out)
+    return train.train(questions, args.output, *settings_of(args, vlm.generator_for(args.model) is not None), held_out)

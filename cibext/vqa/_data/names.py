@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from cibext.vqa._data.records import Question
 from cibext.vqa._messages import some
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
@@ -43,6 +44,14 @@ def image_key(name: int | str) -> str:
     """What all spellings of an image share: 42, "000000000042" and "COCO_val2014_000000000042.jpg" give "42"."""
     parsed = _parse(name)
     return "/".join([*parsed.folders, parsed.key])
+
+
+def scene_of(question: Question) -> str:
+    """Equal for all questions that may be about one image, or about edits of it."""
+    if question._picture:
+        return question._picture.digest
+    key = image_key(question.image_id)
+    return image_key(key.partition("_")[0]) if question.perturbation == "edit" else key
 
 
 def identity(name: int | str) -> tuple[_Folders, str]:

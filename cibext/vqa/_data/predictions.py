@@ -1,8 +1,5 @@
 """Results files: read as any benchmark keys its submissions, and written in the format that their name says."""
 
-import csv
-import json
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +12,7 @@ from cibext.vqa._data.questions import Paths, as_paths
 from cibext.vqa._data.records import Embedded, Prediction, Question
 from cibext.vqa._data.rows import collector_paused, read_json, read_rows
 from cibext.vqa._data.tables import field_name
-from cibext.vqa._files import whole
+from cibext.vqa._data.writing import FORMULA, TABLES, write_rows
 from cibext.vqa._messages import SettingError, some
 
 _COLUMNS = {
@@ -24,15 +21,6 @@ _COLUMNS = {
     "question": ("question", "prompt"),
     "prediction": ("prediction", "predicted_answer", "pred", "answer", "response", "output", "text"),
 }
-_TABLES = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-_LINES = (".jsonl", ".ndjson")
-_PARQUET = (".parquet", ".pq")
-# Names that promise something else. Any other name gets JSON.
-_OTHER = re.compile(
-    r"\.(xlsx?|ods|xml|html?|ya?ml|md|pdf|svg|png|jpe?g|gz|zip|tar|bz2|xz|zst|pkl|pickle|pth?|bin|safetensors|np[yz]"
-    r"|h5|hdf5|arrow|feather|db|sqlite)"
-)
-_FORMULA = re.compile(r"'*(?:[=@]|[+-](?![\d.]*$))")  # what a spreadsheet would run, after any marks put before it
 
 
 def read_predictions(paths: Paths, *, columns: Mapping[str, str] | None = None) -> list[Prediction]:
@@ -65,7 +53,7 @@ def read_predictions(paths: Paths, *, columns: Mapping[str, str] | None = None) 
                     )
                 doubt = held[0] if "answer" in held[1:] else doubt
                 try:
-                    predictions.append(_prediction(row, held[0], names, escaped=path.suffix.lower() in _TABLES))
+                    predictions.append(_prediction(row, held[0], names, escaped=path.suffix.lower() in TABLES))
                 except ValueError as error:
                     raise ValueError(f"{place}: {error}") from None
             if doubt:
@@ -75,7 +63,7 @@ def read_predictions(paths: Paths, *, columns: Mapping[str, str] | None = None) 
 
 def _prediction(row: Row, answer_field: str, names: Mapping[str, Sequence[str]], *, escaped: bool) -> Prediction:
     if escaped:
-        row = {k: v[1:] if isinstance(v, str) and v[:1] == "'" and _FORMULA.match(v) else v for k, v in row.items()}
+        row = {k: v[1:] if isinstance(v, str) and v[:1] == "'" and FORMULA.match(v) else v for k, v in row.items()}
     id_, image, text = (first(row, names[role]) for role in ("id", "image", "question"))
     if isinstance(image, Embedded) or (id_ is not None and not isinstance(image, int | float | str)):
         image = None
@@ -90,13 +78,6 @@ def _prediction(row: Row, answer_field: str, names: Mapping[str, Sequence[str]],
         generated=str(row.get("generated")).lower() == "true",
         answer="" if answer is None else cells.answer(answer),  # an empty answer is entry 0 of LXMERT's vocabulary
     )
-
-
-def check_format(path: Path, *, json_only: bool = False) -> None:
-    suffix = path.suffix.lower()
-    if _OTHER.fullmatch(suffix) or (json_only and suffix in (*_TABLES, *_LINES, *_PARQUET)):
-        formats = ".json" if json_only else ".json, .jsonl, .csv, .tsv or .parquet"
-        raise ValueError(f"{path}: this output cannot be written as {suffix}; end its name in {formats}")
 
 
 def write_predictions(
@@ -119,21 +100,7 @@ def write_predictions(
         | ({"generated": True} if generated else {})
         for question, answer in zip(questions, answers, strict=True)
     ]
-    suffix = path.suffix.lower()
-    with whole(path) as partial:
-        if suffix in _TABLES:
-            with partial.open("w", encoding="utf-8", newline="") as file:
-                cells_of = ([f"'{v}" if _FORMULA.match(str(v).lstrip()) else v for v in row.values()] for row in rows)
-                csv.writer(file, delimiter=_TABLES[suffix]).writerows([rows[0], *cells_of])
-        elif suffix in _PARQUET:
-            import pyarrow.parquet
-
-            table = {name: [row[name] for row in rows] for name in rows[0]}
-            table |= {name: list(map(str, items)) for name, items in table.items() if len(set(map(type, items))) > 1}
-            pyarrow.parquet.write_table(pyarrow.table(table), partial)
-        else:
-            text = "".join(json.dumps(row) + "\n" for row in rows) if suffix in _LINES else json.dumps(rows)
-            partial.write_text(text, encoding="utf-8")
+    write_rows(path, rows)
 
 
 def read_ids(path: Path) -> list[int | str]:

@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,16 @@ class Embedded(NamedTuple):
     file: Path
     column: str
     row: int
+
+
+class Change(NamedTuple):
+    """What is done to a question's image before a model sees it."""
+
+    name: str
+    seed: int = 0
+
+
+BLANK = Change("blank")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +59,7 @@ class Question:
     any_answer: bool = False
     numbered: bool = field(default=False, compare=False, repr=False)
     _picture: Embedded | None = field(default=None, compare=False, repr=False)
+    _change: Change | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +85,10 @@ def picture_name(question: Question) -> int | str:
     """The name to find an image by. An embedded one lies in a folder named for its content, as it were, so that the
     features of one file's 0.jpg are not taken for another's."""
     return f"{question._picture.digest[:16]}/{question.image_id}" if question._picture else question.image_id
+
+
+def blinded(questions: Sequence[Question]) -> list[Question]:
+    return [replace(question, _change=BLANK) for question in questions]
 
 
 def fold(text: str) -> str:

@@ -81,7 +81,7 @@ def normal_form(answer: str) -> str:
     return _by_value(answer, normalize_answer)
 
 
-def _lenient(answer: str) -> str:
+def lenient_form(answer: str) -> str:
     """The normal form, but a number keeps its sign, and option "A" is not an empty answer."""
     if _DECIMAL.fullmatch(plain := fold(answer).removesuffix(".")):
         return _value(plain)
@@ -108,7 +108,7 @@ def _accuracy(answer: str, question: Question, form: Callable[[str], str], *, le
 def _normalized(answer: str, question: Question) -> float:
     if question.soft_scores is not None:
         return max((v for key, v in question.soft_scores.items() if normal_form(key) == normal_form(answer)), default=0)
-    return _accuracy(answer, question, normalize_answer if is_vote(question) else _lenient)
+    return _accuracy(answer, question, normalize_answer if is_vote(question) else lenient_form)
 
 
 def _official(answer: str, question: Question) -> float:

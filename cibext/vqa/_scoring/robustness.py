@@ -36,38 +36,52 @@ def robustness(rows: list[Scored], bases: list[Scored], benchmark: str) -> dict[
         result["perturbed_accuracy"] = mean_accuracy(perturbed)
         result["per_perturbation"] = accuracy_by(perturbed, lambda question: question.perturbation)
 
-    groups: dict[object, list[Scored]] = defaultdict(list)
-    for row in rows:
-        if row.question.group is not None:
-            groups[row.question.group].append(row)
-    pairs = []
-    if linked := [row for row in perturbed if row.question.original_id is not None]:
-        by_key = {key_of(row.question): row for row in bases}
-        pairs = [(by_key[key], row) for row in linked if (key := _original_key(row.question)) in by_key]
-        result["unpaired"] = len(linked) - len(pairs)
+    pairs = _pairs(rows, bases)
+    if linked := sum(row.question.original_id is not None for row in perturbed):
+        result["unpaired"] = linked - len(pairs)
     if edits := [pair for pair in pairs if pair[1].question.perturbation == "edit"]:
         if benchmark not in ("iv-vqa", "cv-vqa"):
             raise SettingError(
                 "flips differ between the two sets of edited images", "set {benchmark} to iv-vqa or cv-vqa"
             )
         return result | _flips(edits, counting=benchmark == "cv-vqa")
-    for original, row in pairs:
-        groups.setdefault(key_of(original.question), [original]).append(row)
 
-    merged = [group for group in groups.values() if len(group) > 1]
+    merged = _groups(rows, pairs)
     if benchmark == "vqa-p2" and pairs:
         by_kind: dict[str | None, list[tuple[Scored, Scored]]] = {kind: [] for kind in result["per_perturbation"]}
         for pair in pairs:
             by_kind[pair[1].question.perturbation].append(pair)
-        result |= _consensus(pairs, 2)
-        result["consensus_per_perturbation"] = {k: _consensus(v, 2)["consensus"] for k, v in by_kind.items() if v}
-        result["consensus_merged"] = _consensus(merged, 2)["consensus"]
+        result |= consensus(pairs, 2)
+        result["consensus_per_perturbation"] = {k: consensus(v, 2)["consensus"] for k, v in by_kind.items() if v}
+        result["consensus_merged"] = consensus(merged, 2)["consensus"]
     elif merged:
-        result |= _consensus(merged, 2 if benchmark == "vqa-rad" else 4)
+        result |= consensus(merged, 2 if benchmark == "vqa-rad" else 4)
     return result
 
 
-def _consensus(groups: Sequence[Sequence[Scored]], largest_k: int) -> dict[str, dict[str, float]]:
+def rephrasing_groups(rows: Sequence[Scored]) -> list[list[Scored]]:
+    """The questions that the data itself marks as asking the same."""
+    pairs = _pairs(rows, [row for row in rows if row.question.perturbation is None])
+    return _groups(rows, [pair for pair in pairs if pair[1].question.perturbation not in ("edit", "ant")])
+
+
+def _pairs(rows: Sequence[Scored], bases: Sequence[Scored]) -> list[tuple[Scored, Scored]]:
+    linked = [row for row in rows if row.question.perturbation is not None and row.question.original_id is not None]
+    by_key = {key_of(row.question): row for row in bases} if linked else {}
+    return [(by_key[key], row) for row in linked if (key := _original_key(row.question)) in by_key]
+
+
+def _groups(rows: Sequence[Scored], pairs: Sequence[tuple[Scored, Scored]]) -> list[list[Scored]]:
+    groups: dict[object, list[Scored]] = defaultdict(list)
+    for row in rows:
+        if row.question.group is not None:
+            groups[row.question.group].append(row)
+    for original, row in pairs:
+        groups.setdefault(key_of(original.question), [original]).append(row)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def consensus(groups: Sequence[Sequence[Scored]], largest_k: int) -> dict[str, dict[str, float]]:
     """CS(k), the mean of C(correct, k) / C(size, k) over the groups of at least k questions."""
     counts = [(sum(row.accuracy > 0 for row in group), len(group)) for group in groups]
     shares = {

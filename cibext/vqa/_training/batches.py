@@ -92,7 +92,8 @@ class Batcher:
         images = [self.images._index.names[position] for position in self.image_positions.tolist()]
         return digest([repr((images, self.targets)).encode(), self.ids[self.text_rows].numpy().tobytes()])
 
-    def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
+    def padded(self, samples: Sequence[int]) -> dict[str, Tensor]:
+        """The fields of a `Padded`."""
         image_ids, rows = self.image_positions[list(samples)], self.text_rows[list(samples)]
         ids, text_mask = self.ids[rows], self.text_mask[rows]
         if self.augmenter.changes_text:
@@ -106,12 +107,15 @@ class Batcher:
             if isinstance(images, Pictures)
             else self._regions(images, positions, samples)
         )
-        batch = self.family.inputs(Padded(ids, text_mask, *visual))
+        return Padded(ids, text_mask, *visual)._asdict()
+
+    def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
+        batch = self.family.inputs(Padded(**self.padded(samples)))
         if self.targets is not None:
             dense = np.zeros((len(samples), self.config[self.family.answers_field]), np.float32)
             for row, sample in enumerate(samples):
                 dense[row, list(self.targets[sample])] = list(self.targets[sample].values())
-            batch |= {"labels": torch.from_numpy(dense), "image_ids": image_ids}
+            batch |= {"labels": torch.from_numpy(dense), "image_ids": self.image_positions[list(samples)]}
         if self._question_ids is not None:
             batch["question_ids"] = self._question_ids[list(samples)]
         if self._candidates is not None:

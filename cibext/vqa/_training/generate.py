@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cibext.backbones.families import Generator, Inputs
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Question, blinded
 from cibext.vqa._features.pictures import Pictures
 from cibext.vqa._files import digest, locked, scratch_folder, writing
 from cibext.vqa._messages import say, some
@@ -37,6 +37,8 @@ def generate(
     run, state = run_around(Path(source)), sharing.processes()
     recorded = {name: run.description()["settings"][name] for name in _ASKING} if run else {}
     settings = replace(Settings(**GENERATIVE), **recorded | {k: v for k, v in given.items() if v is not None})
+    if run and run.description()["settings"].get("blind"):
+        questions = blinded(questions)
     half = state.device.type != "cpu" and best_precision() == "bf16"
     folder = _journal(output)
     with ExitStack() as stack, writing(folder):
@@ -47,7 +49,7 @@ def generate(
         model, processor = vlm.load(family, source, torch.bfloat16 if half else torch.float32)
         if run is None or given.get("image_size"):  # a run's processor is as it was trained
             family.fit_images(processor, model.config, settings.image_size)
-        prompter = Prompter(questions, pictures, family, processor, model.config, settings)
+        prompter = Prompter(images.questions, pictures, family, processor, model.config, settings)
         if state.is_main_process:
             stack.enter_context(locked(folder, output))
             warn_of_cut(prompter, settings)
@@ -59,10 +61,15 @@ def generate(
         state.wait_for_everyone()
         if done and state.is_main_process:
             say(f"{len(done):,} answers are kept from a stopped command")
-        # A picture's questions side by side, so that it is encoded once.
-        todo = sorted(set(range(len(questions))) - set(done), key=lambda sample: (prompter.positions[sample], sample))
+        firsts: dict[object, int] = {}  # a question that repeats is asked once
+        twins = [firsts.setdefault((prompter.positions[i], question.text), i) for i, question in enumerate(questions)]
+        # A picture's questions side by side, so that it is encoded once. With encodings on disk, equal lengths.
+        rank = prompter.lengths if loading.shared else prompter.positions
+        todo = sorted(set(twins) - set(done), key=lambda sample: (rank[sample], sample))
         answerer = Answerer(model.to(state.device).eval(), prompter)
-        if len({prompter.positions[sample] for sample in todo}) < len(todo):
+        if loading.shared:
+            answerer.reuse_encodings(answerer.folder_in(loading.shared, images.content))
+        elif len({prompter.positions[sample] for sample in todo}) < len(todo):
             answerer.reuse_encodings(None)
         journal = stack.enter_context((folder / f"{key}-{state.process_index}.jsonl").open("a", encoding="utf-8"))
 
@@ -73,16 +80,8 @@ def generate(
             print("\n" + json.dumps(rows), end="", file=journal, flush=True)  # a kill may have left half a line
             return rows
 
-        done |= sharing.each(todo, _Numbering(prompter), answer, loading)
-    return [done[sample] for sample in range(len(questions))] if state.is_main_process else None
-
-
-class _Numbering:
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
-
-    def __call__(self, samples: Sequence[int]) -> Inputs:
-        return self._prompter.asking(samples) | {"samples": torch.tensor(samples)}
+        done |= sharing.each(todo, sharing.Numbering(prompter.asking), answer, loading)
+    return [done[sample] for sample in twins] if state.is_main_process else None
 
 
 def warn_of_cut(prompter: Prompter, settings: Settings) -> None:

@@ -55,6 +55,7 @@ def train_generative(
     family.fit_images(processor, model.config, settings.image_size)
     pictures = images.ready(scratch)
     assert isinstance(pictures, Pictures)
+    questions, held_out = images.questions[: len(questions)], images.questions[len(questions) :]
     prompter_of = partial(
         Prompter, pictures=pictures, family=family, processor=processor, config=model.config, settings=settings
     )
@@ -91,10 +92,11 @@ def train_generative(
             run.keep_only(None if run.finished() else run.last_checkpoint())
     if run.finished():
         return f"{run.path} is already trained"
-    reuses = not prompter.augmenter.changes_images and answerer.reuse_encodings(run.encodings)
+    encodings = answerer.folder_in(loading.shared, images.content) if loading.shared else run.encodings
+    reuses = not prompter.augmenter.changes_images and answerer.reuse_encodings(encodings)
     if is_main:
         warn_of_cut(prompter, settings)
-        validation.warn_of_shared_images(images.digests[: len(questions)], images.digests[len(questions) :], held_out)
+        validation.warn_of_shared_images(images.digests, held_out, settings)
         trained, checkpoint = sum(p.numel() for p in model.parameters() if p.requires_grad), run.last_checkpoint()
         say(
             f"{type(unwrap(model)).__name__} in {settings.precision}, {trained:,} trained parameters, "
@@ -104,7 +106,7 @@ def train_generative(
     trainer.fit()
     if not is_main:
         return ""
-    best = validator.restore_best() if validator else None
+    best = validator.finish() if validator else None
     if (handle := find_handle(model)) is not None:
         handle.remove()
     with run.adding() as folder, quiet_loading():

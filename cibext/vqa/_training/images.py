@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from cibext.backbones.families import Classifier, Generator
 from cibext.vqa._data.records import Question, picture_name
+from cibext.vqa._features.changed import with_changes
 from cibext.vqa._features.grid import GridNetwork
 from cibext.vqa._features.pictures import Pictures
 from cibext.vqa._features.regions import Origin, origin_of
@@ -18,8 +19,23 @@ from cibext.vqa._training.runs import CACHE
 from cibext.vqa._training.settings import GRID, NETWORK, Loading
 
 
+def open_images(
+    questions: Sequence[Question], loading: Loading, scratch: Path, *, takes_regions: bool, first_release: bool = False
+) -> Features | Pictures:
+    if takes_regions and loading.features:
+        return Features(loading.features, all_boxes=first_release)
+    if loading.images or any(question._picture for question in questions):
+        return Pictures(loading.images, questions, scratch, first_release=first_release)
+    if takes_regions:
+        raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
+    raise SettingError("this model reads pixels", "give {images}")
+
+
 class Images:
-    """Finds every question's image at once, and leaves the slow work to `content` and `ready`."""
+    """Finds every question's image at once, and leaves the slow work to `content` and `ready`.
+
+    Make batches of its own `questions`: where images are changed, they have other names.
+    """
 
     def __init__(
         self,
@@ -32,17 +48,10 @@ class Images:
     ) -> None:
         self._first_release, self._network = first_release, None
         self.origin: Origin | None = None  # of the features; None for pixels
-        self._source: Features | Pictures
         takes_regions = family.feature_field is not None
-        if takes_regions and loading.features:
-            self._source = Features(loading.features, all_boxes=first_release)
-        elif loading.images or any(question._picture for question in questions):
-            self._source = Pictures(loading.images, questions, scratch, first_release=first_release)
-        elif takes_regions:
-            raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
-        else:
-            raise SettingError("this model reads pixels", "give {images}")
-        self._located = self._source._index.locate(list(map(picture_name, questions)))
+        source = open_images(questions, loading, scratch, takes_regions=takes_regions, first_release=first_release)
+        self._source, self.questions = with_changes(source, questions)
+        self._located = self._source._index.locate(list(map(picture_name, self.questions)))
         self._positions = sorted(set(self._located))
 
         if isinstance(self._source, Features):
@@ -84,8 +93,9 @@ class Images:
         """The name of the store that holds these pictures' grid features; None if none are needed."""
         if self._network is None or not isinstance(self._source, Pictures):
             return None
-        origin, names, paths = self._network.origin, self._source._index.names, self._source._paths
-        if self._first_release:
+        origin, names = self._network.origin, self._source._index.names
+        if self._first_release and type(self._source) is Pictures:
+            paths = self._source._paths
             key: object = (origin.network, origin.grid), [(names[p], paths[p].stat().st_size) for p in self._positions]
         else:
             key = origin.grid, self.content, [names[position] for position in self._positions]

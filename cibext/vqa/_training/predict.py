@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from cibext.backbones import adapter_for
-from cibext.backbones.families import CLASSIFIERS, Inputs
+from cibext.backbones.families import CLASSIFIERS, Inputs, Padded
 from cibext.dvqa import DVQA
-from cibext.vqa._data.records import Question
+from cibext.vqa._data.records import Question, blinded
+from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin
 from cibext.vqa._files import scratch_folder
 from cibext.vqa._messages import SettingError
-from cibext.vqa._training import models, sharing
+from cibext.vqa._training import models, priors, sharing, targets
 from cibext.vqa._training.batches import Batcher, check_texts
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import VERSION, RunFolder, is_run, run_around
@@ -62,12 +63,18 @@ def _load_pretrained(source: str) -> tuple[dict[str, Any], nn.Module, Any]:
     return run, model, models.load_tokenizer(None, source, family, ())
 
 
+def takes_regions(source: Path) -> bool:
+    if (run := run_around(source)) is not None:
+        return CLASSIFIERS[run.description()["backbone"]].feature_field is not None
+    return models.choose_family(None, models.pretrained_config(str(source))).feature_field is not None
+
+
 class Predictor:
     """Runs a trained classifier over `questions`, in order."""
 
     def __init__(self, folder: Path, questions: Sequence[Question], loading: Loading) -> None:
         check_texts(questions)
-        self._run = RunFolder(folder)
+        self._run, self._questions = run_around(folder) or RunFolder(folder), questions
         run, model, tokenizer = _load(folder)
         state = sharing.processes()
         self.is_main, self._model = state.is_main_process, model.eval().to(state.device)
@@ -76,9 +83,10 @@ class Predictor:
         self._adapter = adapter_for(self._model)
 
         with ExitStack() as stack:
-            self.images = self._open_images(run, questions, stack.enter_context(scratch_folder()))
+            shown = blinded(questions) if self._settings.get("blind") else questions
+            self.images, shown = self._open_images(run, shown, stack.enter_context(scratch_folder()))
             options = {"family": self._family, "config": run["config"], "max_tokens": self._settings["max_tokens"]}
-            self._batcher = Batcher(questions, self.images, tokenizer, **options)
+            self._batcher = Batcher(shown, self.images, tokenizer, **options)
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> "Predictor":
@@ -88,7 +96,7 @@ class Predictor:
         self._cleanup.close()
 
     def _open_images(self, run: dict[str, Any], questions: Sequence[Question], scratch: Path) -> Any:
-        """Images as the run was trained on them."""
+        """Images as the run was trained on them, and the questions under their names."""
         loading, trained = self._loading, Origin(**run["origin"]) if run.get("origin") else None
         if self._family.feature_field is not None:
             if trained is None and self._settings["from_images"]:
@@ -100,10 +108,29 @@ class Predictor:
         images = Images(questions, self._family, loading, scratch, first_release=run["version"] == 1)
         if trained and images.origin and not images.origin.fits(trained):
             raise ValueError(f"{self._run.path} was trained on features of {trained}, and these are of {images.origin}")
-        return images.ready(scratch / "features")
+        return images.ready((loading.shared or scratch) / (images.cache_name() or "")), images.questions
 
     def answers(self) -> list[str]:
         return classify(self._model, self._batcher, self._answers, self._loading)
+
+    def corrected_answers(self, strength: float, training: Sequence[Question] = ()) -> list[str]:
+        """After `strength` times log p(answer | question type) is taken from each score. The prior is that of
+        `training`, or else the run's own."""
+        if training:
+            rows = targets.sparse_targets(training, self._answers, targets.listed_spelling(self._answers, training))
+            counted = priors.count(training, rows, self._answers)
+        elif (self._run.path / "priors.json").exists():
+            counted = read_json(self._run.path / "priors.json")
+        else:
+            raise SettingError(f"{self._run.path} does not record its training answers", "give {train_annotations}")
+        correction = priors.Correction(counted, self._questions, self._answers)
+
+        def choose(batch: Inputs) -> Tensor:
+            log_prior = correction.log_prior(batch.pop("samples"))
+            return (self._adapter.run(self._model, batch).scores - strength * log_prior).argmax(1)
+
+        found = sharing.each(range(self._count), sharing.Numbering(self._batcher), choose, self._loading)
+        return [self._answers[i] for i in found]
 
     def joint_features(self) -> Tensor:
         """Z, the input of the answer head: [questions, d]."""
@@ -112,6 +139,14 @@ class Predictor:
     def attention(self) -> list[list[float]]:
         """softmax(Z·Xᵀ/√d) over each image's embedded regions X (the CIB paper's section 3.5); UpDn's own attention."""
         return self._each(lambda batch: self._family.attention(self._model, self._adapter, batch))
+
+    def dependence(self) -> list[list[float]]:
+        """For each region, the answer probability that moves when it is left out."""
+
+        def compute(batch: Inputs) -> Tensor:
+            return self._family.dependence(self._model, self._adapter, Padded(**batch))
+
+        return sharing.each(range(self._count), self._batcher.padded, compute, self._loading)
 
     def detection_weights(self) -> dict[str, list[float]]:
         """b_q under "question" and b_v under "vision", for the branches that the run had."""

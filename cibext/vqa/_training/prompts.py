@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -13,6 +15,7 @@ from cibext._torch import unwrap
 from cibext.backbones.families import Generator, Inputs
 from cibext.vqa._data.records import Question, fold, picture_name
 from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._files import digest
 from cibext.vqa._messages import SettingError, some
 from cibext.vqa._training import sharing, vlm
 from cibext.vqa._training.augment import Augmenter
@@ -52,6 +55,8 @@ class Prompter:
         encoded = processor.tokenizer(list(self._texts.values()), add_special_tokens=False)["input_ids"]
         cut = {text: ids[:limit] for text, ids in zip(self._texts, encoded, strict=True) if len(ids) > limit}
         self._texts |= {text: processor.tokenizer.decode(ids) for text, ids in cut.items()}
+        lengths = dict(zip(self._texts, map(len, encoded), strict=True))
+        self.lengths = [lengths[q.text or ""] for q in questions]
         self.cut = [q.question_id for q in questions if q.text in cut]
 
     def __len__(self) -> int:
@@ -118,6 +123,20 @@ class Answerer:
         self._cache = cache if cache.works_on(list(dict.fromkeys(self._prompter.positions))[:2]) else None
         return self._cache is not None
 
+    def folder_in(self, shared: Path, pictures: object) -> Path:
+        """One for the encodings of any model with this tower, and this way to prepare these pictures."""
+        model, prompter = unwrap(self.model), self._prompter
+        skipped = tuple(f"{name}." for name in (*vlm.language_parts(prompter.family, model), *self.tower.connectors))
+        weights = (
+            p.detach().cpu().float().numpy() for name, p in model.named_parameters() if not name.startswith(skipped)
+        )
+        given = self._showing(prompter.positions[:1]).values()
+        key = pictures, prompter.positions, prompter._settings.image_size, self._dtype()
+        pixels = (x.cpu().float().numpy().tobytes() for x in given if x.is_floating_point())
+        return (
+            shared / f"encodings-{digest(chain([repr(key).encode()], pixels, map(np.ndarray.tobytes, weights)))[:12]}"
+        )
+
     def serving(self, batch: Inputs) -> AbstractContextManager[None]:
         return nullcontext() if self._cache is None else self._cache.serving(batch["image_ids"].tolist())
 
@@ -128,9 +147,10 @@ class Answerer:
         return [text.strip() for text in texts]
 
     def answers(self, prompter: Prompter, loading: Loading, most_tokens: int) -> list[str]:
-        return sharing.each(
-            range(len(prompter)), prompter.asking, lambda batch: self.answer(batch, most_tokens), loading
-        )
+        """Asked by length, which saves padding, and for BLIP a decoding for each length in a batch."""
+        order = sorted(range(len(prompter)), key=prompter.lengths.__getitem__)
+        found = sharing.each(order, prompter.asking, lambda batch: self.answer(batch, most_tokens), loading)
+        return [answer for _, answer in sorted(zip(order, found, strict=True))]
 
     def _showing(self, positions: Sequence[int]) -> Inputs:
         return self._placed(self._prompter.showing(positions))

@@ -4,13 +4,13 @@
 `data` (a digest of the tokens, targets and image names), `inputs` (digests of the other inputs' content) and `origin`
 (of the features). `checkpoint-N/` is Trainer's, and counts only once it holds the file `whole`. `log.json` lists the
 logged terms. `model.safetensors`, the backbone alone, is written last and marks the run as finished; beside it are
-`config.json`, the tokenizer and, after D-VQA, `branches.safetensors`. A generative model's run has no `config` or
-`answers`, and ends as a transformers folder, or as a PEFT folder whose `adapter_model.safetensors` is written last.
-Until a run ends, `best.safetensors` holds the trained weights with the best validation, and `encoded-pictures/` the
-vision tower's outputs.
+`config.json`, the tokenizer, `priors.json` and, after D-VQA, `branches.safetensors`. A generative model's run has no
+`config` or `answers`, and ends as a transformers folder, or as a PEFT folder whose `adapter_model.safetensors` is
+written last. Until a run ends, `best.safetensors` holds the trained weights with the best validation, and
+`encoded-pictures/` the vision tower's outputs.
 
-Version 1 lacks `origin`, and gains `inputs` when it is resumed. Its runs keep the rules that they were trained by,
-which is what `first_release` asks for wherever it occurs: in pictures, in UNITER's boxes and in the targets.
+Version 1 lacks `origin` and `priors.json`. It gains `inputs` when it is resumed. Its runs keep the rules that they were
+trained by, which is what `first_release` asks for: in pictures, in UNITER's boxes and in the targets.
 """
 
 import json
@@ -39,7 +39,7 @@ _CACHE = re.compile(rf"{CACHE}[0-9a-f]{{12}}")
 # What a run that was killed before its first step may have left.
 _EARLY = re.compile(rf"{re.escape(LOCK)}|(run\.json|{_CACHE.pattern})\.partial.*|{_CACHE.pattern}")
 OWN_NAMES = re.compile(
-    rf"chat_template\.jinja|encoded-pictures|(run|log|(adapter_|generation_)?config|\w*processor_config|tokenizer\w*|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    rf"chat_template\.jinja|encoded-pictures|(run|log|priors|(adapter_|generation_)?config|\w*processor_config|tokenizer\w*|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
     rf"|.*\.safetensors|{_CHECKPOINT.pattern}|{_EARLY.pattern}"
 )
 

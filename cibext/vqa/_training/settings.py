@@ -34,6 +34,7 @@ class Loading:
     grid: int | None = None
     batch_size: int = 64
     workers: int = 0
+    shared: Path | None = None  # where several models may keep grid features and encodings, by their content
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,8 @@ class Settings:
     seed: int = 0
     validate_steps: int | None = None  # None for each epoch
     patience: int | None = None
+    keep_last: bool = False
+    blind: bool = False
     drop_words: float = 0.0
     typos: float = 0.0
     image_noise: float = 0.0

@@ -17,6 +17,16 @@ def processes() -> PartialState:
     return PartialState(cpu=not torch.accelerator.is_available())
 
 
+class Numbering:
+    """A collator that adds the numbers of its `samples` to each batch."""
+
+    def __init__(self, collate: Callable[[Sequence[int]], Inputs]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Sequence[int]) -> Inputs:
+        return self._collate(samples) | {"samples": torch.tensor(samples)}
+
+
 @torch.no_grad()
 def each(samples: Sequence[int], collate: Callable, compute: Callable[[Inputs], Any], loading: Loading) -> list:
     """`compute` gives a list or a tensor with a row for each sample of its batch. Every process gets all rows."""

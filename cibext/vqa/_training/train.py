@@ -14,13 +14,13 @@ from transformers import TrainingArguments, set_seed
 from cibext.backbones import attach, find_handle
 from cibext.backbones.families import Classifier
 from cibext.dvqa import DVQA
-from cibext.vqa._data.records import Question, fold, picture_name
+from cibext.vqa._data.records import Question, blinded, fold, picture_name
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import file_digest, scratch_folder, writing
 from cibext.vqa._messages import SettingError, say, some
 from cibext.vqa._scoring.accuracy import choose_metric
-from cibext.vqa._training import heads, models, targets, validation, vlm
+from cibext.vqa._training import heads, models, priors, targets, validation, vlm
 from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.batches import Batcher, check_texts
 from cibext.vqa._training.generative import train_generative
@@ -42,6 +42,10 @@ def train(
     check_texts([*questions, *held_out])
     if held_out:
         choose_metric(held_out, None)  # fails now if they cannot be scored
+    if settings.blind:
+        if settings.dvqa is not None:
+            raise SettingError("a blind model has no other image to be mismatched with", "leave out {dvqa} or {blind}")
+        questions, held_out = blinded(questions), blinded(held_out)
     run = RunFolder(output)
     arguments = training_arguments(run, settings, loading)
     with ExitStack() as stack, writing(output):
@@ -82,6 +86,7 @@ class _Job:
             if self.is_main and not run.started():
                 images.check_pixels()
             source = images.ready(self._cache(images))
+        questions, held_out = images.questions[: len(questions)], images.questions[len(questions) :]
         dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         config = models.make_config(family, self.base, self.overrides, tokenizer, len(answers), dim)
         batcher_of = partial(
@@ -98,6 +103,7 @@ class _Job:
                 description["inputs"]["validation questions"] = validation.fingerprint(held_out)
                 run.claim(description | {"origin": images.origin and images.origin._asdict()})
                 run.keep_only(None if run.weights.exists() else run.last_checkpoint())
+                run.write_json("priors.json", priors.count(questions, rows, answers))
         if run.weights.exists():
             return f"{run.path} is already trained"
         checkpoint = run.last_checkpoint()
@@ -108,9 +114,7 @@ class _Job:
         )
         if self.is_main:
             tokenizer.save_pretrained(run.path)  # so that a checkpoint can answer
-            validation.warn_of_shared_images(
-                images.digests[: len(questions)], images.digests[len(questions) :], held_out
-            )
+            validation.warn_of_shared_images(images.digests, held_out, settings)
         validator = None
         if held_out:
             loading = replace(self.loading, batch_size=self.arguments.per_device_train_batch_size)
@@ -155,7 +159,9 @@ class _Job:
 
     def _cache(self, images: Images) -> Path:
         """Where the run keeps its grid features. Others in its folder are of an attempt that took no step."""
-        cache = self.run.path / (images.cache_name() or "")
+        cache = (self.loading.shared or self.run.path) / (images.cache_name() or "")
+        if self.loading.shared:
+            return cache
         if self.is_main and (others := [path for path in self.run.caches() if path != cache]):
             if not self.run.started():
                 for path in others:
@@ -194,7 +200,7 @@ class _Job:
         return objective
 
     def _finish(self, objective: DVQA, config: dict[str, Any], validator: validation.Validator | None) -> str:
-        run, best = self.run, validator.restore_best() if validator else None
+        run, best = self.run, validator.finish() if validator else None
         if (handle := find_handle(objective)) is not None:
             handle.remove()
         run.write_json("config.json", {"model_type": self.family.model_type, **config})

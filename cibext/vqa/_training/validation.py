@@ -23,10 +23,11 @@ def fingerprint(questions: Sequence[Question]) -> str:
     return digest(repr((picture_name(q), q.text, q.answers, q.soft_scores)).encode() for q in questions)
 
 
-def warn_of_shared_images(training: Sequence[bytes], held_out: Sequence[bytes], questions: Sequence[Question]) -> None:
-    """The first two are digests of each question's image, and `questions` are the held-out ones."""
-    seen = set(training)
-    if shared := {str(q.image_id): None for q, image in zip(questions, held_out, strict=True) if image in seen}:
+def warn_of_shared_images(digests: Sequence[bytes], held_out: Sequence[Question], settings: Settings) -> None:
+    """`digests` are of each question's image: first the training questions', then those of `held_out`."""
+    count = len(digests) - len(held_out)
+    seen = set() if settings.blind else set(digests[:count])
+    if shared := {str(q.image_id): None for q, image in zip(held_out, digests[count:], strict=True) if image in seen}:
         warnings.warn(
             f"{len(shared):,} validation images also occur in training ({some(shared, 3)}), "
             "so validation will flatter the model",
@@ -61,7 +62,8 @@ class Validator(TrainerCallback):
         control.should_log = True
         history = [entry for entry in state.log_history if "validation" in entry]
         if state.is_world_process_zero:
-            self._keep_if_best(score, state.global_step)
+            if not self._settings.keep_last:
+                self._keep_if_best(score, state.global_step)
             self._warn_of_fall(history, score, state.epoch)
         scores = [entry["validation"] for entry in history] + [score]
         if patience and len(scores) - 1 - scores.index(max(scores)) >= patience:
@@ -72,8 +74,10 @@ class Validator(TrainerCallback):
             logs["validation"] = state.log_history[-1]["validation"] = self._latest
             self._latest = None
 
-    def restore_best(self) -> str:
-        """Puts the best weights into the model, and says which they are."""
+    def finish(self) -> str:
+        """Puts the best weights into the model, unless the last are wanted, and says which it has."""
+        if self._settings.keep_last:
+            return "kept the last weights"
         self._model.load_state_dict(load_file(self._run.best), strict=False)  # frozen weights are not among them
         score, step = self._best()
         return (

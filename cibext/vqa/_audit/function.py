@@ -1,0 +1,80 @@
+"""The audit of any function. Its imports wait for the call, so that scoring needs none of them."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from cibext.vqa._data.questions import Paths, as_paths
+from cibext.vqa._data.records import Question, picture_name
+from cibext.vqa._files import scratch_folder
+from cibext.vqa._messages import some
+from cibext.vqa._scoring.accuracy import choose_metric
+
+
+def audit(
+    model: Callable[[Any, str], str],
+    questions: Sequence[Question],
+    *,
+    images: Paths = (),
+    features: Paths = (),
+    training: Sequence[Question] = (),
+    probes: Collection[str] | None = None,
+    metric: str | None = None,
+    seed: int = 0,
+    report: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """What `cibext audit --json` prints, for any function from an image and a question's text to an answer.
+
+    The image is an RGB `PIL.Image`, from the folders `images` or the questions' own file. With `features` it is what
+    `open_features` gives. `training` tells which answers are common, `probes` chooses some by name, and `report` is an
+    HTML file to write. The default `metric` is that for generated text.
+
+    Example:
+        >>> result = audit(lambda image, text: "yes", read_questions("test.csv"), images="images")  # doctest: +SKIP
+        >>> result["findings"], result["probes"]["no_image"]["accuracy"]  # doctest: +SKIP
+    """
+    from tqdm import tqdm
+
+    from cibext.vqa._audit import measures, wording
+    from cibext.vqa._audit.probes import make
+    from cibext.vqa._audit.report import write_report
+    from cibext.vqa._features.changed import with_changes
+    from cibext.vqa._features.pictures import Pictures
+    from cibext.vqa._training.batches import check_texts
+    from cibext.vqa._training.images import open_images
+    from cibext.vqa._training.settings import Loading
+
+    if not questions:
+        raise ValueError("there are no questions to audit")
+    if report is not None:
+        check_report_name(Path(report))
+        Path(report).parent.mkdir(parents=True, exist_ok=True)
+    check_texts(questions)
+    metric = choose_metric(questions, metric, generated=True)
+    loading = Loading(images=as_paths(images), features=as_paths(features))
+    asked, answers = make(questions, pixels=not loading.features, names=probes, seed=seed), []
+    with scratch_folder() as scratch:
+        source = open_images(questions, loading, scratch, takes_regions=True)
+        source, shown = with_changes(source, measures.flatten(asked))
+        positions = source._index.locate(list(map(picture_name, shown)))
+        for question, position in zip(tqdm(shown, unit="answer", delay=2, leave=False), positions, strict=True):
+            image = source.read(position).convert("RGB") if isinstance(source, Pictures) else source._read(position)
+            if not isinstance(answer := model(image, question.text or ""), str):
+                kind = type(answer).__name__
+                raise TypeError(
+                    f"the model must return text, and gave {kind} for question {some([question.question_id])}"
+                )
+            answers.append(answer)
+    outcome = measures.Outcome(asked, answers, metric)
+    result = measures.measure(outcome, training)
+    result["findings"] = wording.findings(result)
+    if report is not None:
+        name = getattr(model, "__name__", type(model).__name__)
+        write_report(Path(report), {name: result}, {name: outcome}, loading.images)
+    return result
+
+
+def check_report_name(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"{path}: a report is a web page, so end its name in .html")

@@ -1,0 +1,100 @@
+"""From a model's answers to the probes, to an audit's figures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cibext.vqa._audit import intervals
+from cibext.vqa._audit.probes import PERTURBED, Probes, is_changed
+from cibext.vqa._data.records import Question, fold, type_of
+from cibext.vqa._scoring.accuracy import Scored, scored
+from cibext.vqa._scoring.answers import lenient_form
+from cibext.vqa._scoring.robustness import consensus, rephrasing_groups
+from cibext.vqa._training.targets import best_answer
+
+
+def flatten(probes: Probes) -> list[Question]:
+    return [question for probe in probes.values() for question in probe]
+
+
+class Outcome:
+    """`answers` are for `flatten(probes)`. Each of `rows` is [variants][questions]."""
+
+    def __init__(self, probes: Probes, answers: Sequence[str], metric: str) -> None:
+        self.questions, self.metric = probes["clean"], metric
+        self.images, count = intervals.images_of(self.questions), len(self.questions)
+        rows = scored(flatten(probes), answers, metric)
+        variants = (rows[start : start + count] for start in range(0, len(rows), count))
+        self.rows = {name: [next(variants) for _ in range(len(probe) // count)] for name, probe in probes.items()}
+        self.perturbed = [name for name in probes if name in PERTURBED]
+
+    def scores(self, name: str) -> np.ndarray:
+        """Each question's accuracy in one probe, or its mean over the "perturbed" ones."""
+        if name == "perturbed":
+            return np.mean([self.scores(each) for each in self.perturbed], 0)
+        return np.mean([[row.accuracy for row in variant] for variant in self.rows[name]], 0)
+
+    def flips(self, name: str) -> np.ndarray:
+        """For each question, the share of its answers that are not its clean one."""
+        if name == "perturbed":
+            return np.mean([self.flips(each) for each in self.perturbed or ["clean"]], 0)
+        return np.mean([list(map(_differ, self.rows["clean"][0], variant)) for variant in self.rows[name]], 0)
+
+
+def _differ(first: Scored, second: Scored) -> bool:
+    return lenient_form(first.answer or "") != lenient_form(second.answer or "")
+
+
+def measure(outcome: Outcome, training: Sequence[Question]) -> dict[str, Any]:
+    """Answers' frequencies are those of `training`, or else of the audited questions."""
+    images, clean = outcome.images, outcome.scores("clean")
+
+    def figures(name: str) -> dict[str, Any]:
+        scores = outcome.scores(name)
+        found = intervals.accuracy(scores, images) | {"flips": 100 * float(outcome.flips(name).mean())}
+        return found | {"questions": len(scores), "change": intervals.difference(clean, scores, images)}
+
+    probes = {name: figures(name) for name in outcome.rows}
+    if "rephrased" in probes:
+        groups = zip(*outcome.rows["clean"], *outcome.rows["rephrased"], strict=True)
+        probes["rephrased"] |= consensus([rows for rows in groups if is_changed(rows[1].question, rows[0].question)], 4)
+    if own := rephrasing_groups(outcome.rows["clean"][0]):
+        members = [row for group in own for row in group]
+        scores, questions = np.array([row.accuracy for row in members]), [row.question for row in members]
+        flips = 100 * float(np.mean([_differ(group[0], row) for group in own for row in group[1:]]))
+        probes["own_groups"] = intervals.accuracy(scores, intervals.images_of(questions))
+        probes["own_groups"] |= {"flips": flips, "questions": len(members)} | consensus(own, 4)
+
+    known = [question for question in training if best_answer(question) is not None]
+    guesses, common = _by_frequency(outcome.questions, known or outcome.questions)
+    guessed = np.array([row.accuracy for row in scored(outcome.questions, guesses, outcome.metric)])
+    baseline = intervals.accuracy(guessed, images) | {"from": "training" if known else "audited"}
+    baseline["lead"] = intervals.difference(guessed, clean, images)
+    for name, chosen in ("common_answers", common), ("rare_answers", ~common):
+        if chosen.any():
+            probes[name] = intervals.accuracy(clean[chosen], images[chosen])
+            probes[name] |= {"flips": 100 * float(outcome.flips("perturbed")[chosen].mean())}
+            probes[name] |= {"questions": int(chosen.sum())}
+            baseline[name] = 100 * float(guessed[chosen].mean())
+    result = {"questions": len(clean), "images": int(images.max()) + 1, "metric": outcome.metric, "probes": probes}
+    return result | ({"perturbed": figures("perturbed")} if outcome.perturbed else {}) | {"commonest_answer": baseline}
+
+
+def _by_frequency(questions: Sequence[Question], known: Sequence[Question]) -> tuple[list[str], np.ndarray]:
+    """The commonest answer for each question's type, and whether its own answer is common.
+
+    Common answers are the fewest that cover half of a type's questions. An unknown type counts as all types together.
+    """
+    counts: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for question in known:
+        for kind in fold(type_of(question) or ""), None:
+            counts[kind][best_answer(question) or ""] += 1
+    common: dict[str | None, list[str]] = {}
+    for kind, count in counts.items():
+        ranked = sorted(count, key=lambda answer: (-count[answer], answer))
+        covered = np.cumsum([count[answer] for answer in ranked])
+        common[kind] = ranked[: np.searchsorted(covered, covered[-1] / 2) + 1]
+    lists = [common.get(fold(type_of(question) or ""), common[None]) for question in questions]
+    return [own[0] for own in lists], np.array([best_answer(q) in own for q, own in zip(questions, lists, strict=True)])

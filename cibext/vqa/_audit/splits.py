@@ -1,0 +1,125 @@
+"""Parts of a data set that share no image, with the same answers' frequencies or with changed ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cibext.vqa._data.arrow import picture_bytes
+from cibext.vqa._data.names import scene_of
+from cibext.vqa._data.questions import read_questions
+from cibext.vqa._data.records import Question, fold, type_of
+from cibext.vqa._data.writing import PARQUET, dump_rows
+from cibext.vqa._files import digest, whole
+from cibext.vqa._messages import SettingError, some
+from cibext.vqa._training.targets import best_answer
+
+SHIFTED = "_shifted"
+
+
+def _draw(*key: object) -> float:
+    """From 0 to 1, by the key alone, so that the order of the rows does not matter."""
+    return int(digest([repr(key).encode()])[:13], 16) / 16**13
+
+
+def split(
+    questions: Sequence[Question], shares: Mapping[str, float], *, keep: float | None = None, seed: int = 0
+) -> list[Question]:
+    """`shares` are each held-out part's share of the images, and the rest are for "train".
+
+    With `keep`, each held-out part is halved into itself and a shifted one. Within a question type, answers are ranked
+    by frequency. Training and the unshifted parts keep that share of the questions with the 2nd, 4th, ... answer, and
+    the shifted parts that share of the others.
+    """
+    shares = {name: share for name, share in shares.items() if share}
+    if not 0 < sum(shares.values()) < 1:
+        raise SettingError("some images must be held out, and some not", "{validation} plus {test} must be below 1")
+    if keep is not None:
+        shares = {name + ending: share / 2 for name, share in shares.items() for ending in ("", SHIFTED)}
+    scenes = _scenes(questions)
+    order = sorted(set(scenes), key=lambda scene: _draw(seed, scene))
+    names = [name for name, share in shares.items() for _ in range(max(1, round(share * len(order))))]
+    if len(names) >= len(order):
+        raise ValueError(f"{len(order):,} images are too few for {len(shares) + 1} parts of these sizes")
+    part_of = dict(zip(order, names, strict=False))
+    parts = [replace(q, split=part_of.get(scene, "train")) for q, scene in zip(questions, scenes, strict=True)]
+    if keep is not None:
+        parts = _with_changed_priors(parts, scenes, keep, seed)
+    if empty := {"train", *shares} - {question.split for question in parts}:
+        raise SettingError(f"no question is left for {some(sorted(empty))}", "raise {keep}, or the parts' shares")
+    return parts
+
+
+def _scenes(questions: Sequence[Question]) -> list[str]:
+    """Images that one group of rephrasings joins count as one."""
+    import numpy as np
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    scenes = list(map(scene_of, questions))
+    numbers = {scene: number for number, scene in enumerate(sorted(set(scenes)))}
+    firsts: dict[str, str] = {}
+    links = [
+        (numbers[scene], numbers[scene if q.group is None else firsts.setdefault(q.group, scene)])
+        for q, scene in zip(questions, scenes, strict=True)
+    ]
+    graph = coo_array((np.ones(len(links)), tuple(np.array(links).T)), (len(numbers), len(numbers)))
+    components = connected_components(graph, directed=False)[1]
+    names = {components[number]: scene for scene, number in reversed(numbers.items())}
+    return [names[components[numbers[scene]]] for scene in scenes]
+
+
+def _with_changed_priors(questions: list[Question], scenes: list[str], keep: float, seed: int) -> list[Question]:
+    pairs = [(fold(type_of(question) or ""), best_answer(question)) for question in questions]
+    if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
+        raise ValueError(f"{len(bare):,} questions have no answer, so no prior to change ({some(bare)})")
+    counts, ranks = Counter(pairs), defaultdict(dict)  # type: ignore[var-annotated]
+    for kind, answer in sorted(counts, key=lambda pair: (-counts[pair], _draw(seed, pair))):
+        ranks[kind][answer] = len(ranks[kind])
+    if all(len(answers) == 1 for answers in ranks.values()):
+        raise ValueError("every question type has one answer only, so there is no prior to change")
+    return [
+        question
+        for question, scene, (kind, answer) in zip(questions, scenes, pairs, strict=True)
+        if len(ranks[kind]) == 1
+        or ranks[kind][answer] % 2 == str(question.split).endswith(SHIFTED)
+        or _draw(seed, scene, answer) < keep  # rephrasings stay or go together
+    ]
+
+
+def write_questions(path: Path, questions: Sequence[Question]) -> None:
+    """As one table, which is read back first: no format holds every layout."""
+    embedded = {q._picture for q in questions if q._picture}
+    if embedded and path.suffix.lower() not in PARQUET:
+        raise SettingError("the data holds its own pictures", "end {output} in .parquet")
+    content = {picture.digest: data for picture, data in picture_bytes(embedded)}
+    several = any(len(q.answers) > 1 and not q.any_answer for q in questions)
+    rows = [_row(question, content, several) for question in questions]
+    filled = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    with whole(path) as partial:
+        dump_rows(partial, [{name: row[name] for name in filled} for row in rows])
+        for before, after in zip(questions, read_questions(partial), strict=True):
+            if _meaning(before) != _meaning(after):
+                raise SettingError(
+                    f"question {some([before.question_id])} would not be read back from {path} as it is",
+                    "end {output} in .jsonl",
+                )
+
+
+def _row(q: Question, pictures: Mapping[str, bytes], several: bool) -> dict[str, Any]:
+    image = {"bytes": pictures[q._picture.digest], "path": str(q.image_id)} if q._picture else q.image_id
+    row: dict[str, Any] = {"question_id": q.question_id, "image": image, "question": q.text}
+    if several:
+        row["answers"] = list(q.answers) or None
+    else:
+        row["answer"] = "#".join(q.answers) if q.answers else None
+    names = "question_type", "answer_type", "group", "original_id", "perturbation", "split"
+    return row | {"label": q.soft_scores and dict(q.soft_scores)} | {name: getattr(q, name) for name in names}
+
+
+def _meaning(q: Question) -> tuple:
+    links = str(q.question_id), str(q.image_id), str(q.original_id), q.perturbation, q.group and fold(q.group), q.split
+    # VQA-Med's reader adds the forms without brackets to whatever is now a test answer.
+    answers = q.answers[:1] if q.benchmark == "vqa-med" else q.answers
+    return *links, (q.text or "").strip(), [answer.strip() for answer in answers], q.soft_scores, q.question_type

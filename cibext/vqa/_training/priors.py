@@ -1,0 +1,55 @@
+"""How often each answer is the right one for each type of question in training, and dividing that out of the scores."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from cibext.vqa._data.records import Question, fold, type_of
+from cibext.vqa._messages import some
+
+# Under "type" by the data's question type, and under "words" by the question's first words: each answer's weight.
+Priors = Mapping[str, Mapping[str, Mapping[str, float]]]
+
+
+def _names(question: Question) -> dict[str, str]:
+    names = {"type": question.question_type, "words": type_of(replace(question, question_type=None)) or "?"}
+    return {kind: fold(name) for kind, name in names.items() if name}
+
+
+def count(questions: Sequence[Question], targets: Sequence[Mapping[int, float]], answers: Sequence[str]) -> Priors:
+    priors: dict[str, dict[str, Counter[str]]] = {"type": defaultdict(Counter), "words": defaultdict(Counter)}
+    for question, target in zip(questions, targets, strict=True):
+        for kind, name in _names(question).items():
+            priors[kind][name].update({answers[answer]: weight for answer, weight in target.items() if weight})
+    return priors
+
+
+class Correction:
+    """log p(answer | type) for each question, up to a constant.
+
+    An answer that a type never had in training counts as its commonest: having no prior earns it no bonus.
+    """
+
+    def __init__(self, priors: Priors, questions: Sequence[Question], answers: Sequence[str]) -> None:
+        keys = [
+            next(((kind, name) for kind, name in _names(q).items() if priors[kind].get(name)), None) for q in questions
+        ]
+        if unknown := [type_of(q) for q, key in zip(questions, keys, strict=True) if key is None]:
+            message = f"{len(unknown):,} questions are of types that training lacks ({some(dict.fromkeys(unknown))})"
+            if len(unknown) == len(questions):
+                raise ValueError(f"{message}, so there is no prior to correct")
+            warnings.warn(f"{message}: their answers are not corrected", stacklevel=1)
+        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        columns = {answer: column for column, answer in enumerate(answers)}
+        self._rows, self._table = torch.tensor([rows[key] for key in keys]), torch.zeros(len(rows), len(answers))
+        for key, row in rows.items():
+            if key is not None:
+                weights = torch.tensor(list((seen := priors[key[0]][key[1]]).values()))
+                self._table[row, [columns[answer] for answer in seen]] = (weights / weights.max()).log()
+
+    def log_prior(self, samples: Tensor) -> Tensor:
+        return self._table[self._rows[samples.cpu()]].to(samples.device)
