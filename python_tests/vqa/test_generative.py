@@ -300,3 +300,18 @@ def test_bfloat16_keeps_the_trained_weights_in_float32(toy, bases, tmp_path, mon
     log = train(toy, bases / "smolvlm", tmp_path, "--precision", "bf16", "--cib", "--dvqa", "--validation", "test")
     assert log[-1]["loss"] < log[0]["loss"]
     assert {x.dtype for x in load_file(tmp_path / "adapter_model.safetensors").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "blip"])
+def test_a_sweep_and_an_audit_give_what_predict_does(toy, bases, cli, tmp_path, name):
+    words = arguments(toy, bases / name, tmp_path / "sweep", "--epochs", 12, "--max-new-tokens", 3, "--seeds", 1)[1:]
+    options = ["--probes", "no_image", "wrong_image", "typos", "low_contrast", "--json"]
+    swept = json.loads(cli("sweep", *words, "--candidate", "same=", *options).splitlines()[0])["test"]
+    runs = [tmp_path / "sweep" / "runs" / f"{run}-0" for run in ("plain", "blind")]
+    plain, blind = json.loads(cli("audit", *words[:4], "--model", *runs, *options).splitlines()[0])["models"]
+    assert blind["probes"]["wrong_image"]["flips"] == blind["probes"]["low_contrast"]["flips"] == 0
+    for probe in "clean", "no_image", "wrong_image", "typos", "low_contrast":
+        assert swept["plain"][probe]["accuracy"] == plain["probes"][probe]["accuracy"]
+    cli("predict", *words[:4], "--model", runs[0], "--output", tmp_path / "answers.json")
+    scored = cli("score", *words[:2], "--predictions", tmp_path / "answers.json", "--json").splitlines()[0]
+    assert json.loads(scored)["accuracy"] == pytest.approx(plain["probes"]["clean"]["accuracy"]) != 0

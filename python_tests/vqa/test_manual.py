@@ -7,11 +7,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import cibext
 from cibext.cli import main
 from cibext.vqa._commands import demo
 
+from ..backbones import chat
 from .conftest import CONFIGS
 from .files import answered, asked, regions, tsv_line, write
 
@@ -29,7 +31,7 @@ def run_commands(page, capsys, shrink=lambda words: words):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         command, _, redirect = line.partition(" > ")
         words = shlex.split(command)[1:]
-        status = main([*shrink(words), "--epochs", "1"] if words[0] == "train" else words)
+        status = main([*shrink(words), "--epochs", "1"] if words[0] in ("train", "sweep") else words)
         out, err = capsys.readouterr()
         assert status == 0, f"{line}\n{err}"
         outputs.append(out)
@@ -54,6 +56,28 @@ def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
     assert run_commands("vqa-pictures.md", capsys).count("wrote ") == len(list(Path().glob("*.png"))) == 5
     exec(blocks("vqa-data.md", "python")[0], {})
     assert 0 <= float(capsys.readouterr().out) < 50
+
+
+def test_the_walk_from_a_table_to_an_audit(capsys):
+    header, *rows = blocks("start.md", "csv")[0].splitlines(keepends=True)
+    Path("images").mkdir()
+    for i in range(8):
+        Image.new("RGB", (8, 8), (30 * i, 0, 0)).save(f"images/{i}.jpg")
+    table = [row.replace("cat.jpg", f"{i}.jpg").replace("yes", ("yes", "no")[i % 2]) for i in range(8) for row in rows]
+    Path("questions.csv").write_text(header + "".join(table))
+    for part in chat.smolvlm():
+        part.save_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+    def shrink(words):
+        short = ["--max-new-tokens", "2"]
+        return [*words, *{"train": short, "sweep": [*short, "--seeds", "1"]}.get(words[0], ())]
+
+    output = run_commands("start.md", capsys, shrink)
+    assert "cib against plain" in output and "Use plain." in output and Path("audit.html").exists()
+    output = run_commands("audit.md", capsys)
+    assert "95% interval" in output and "test_shifted" in output
+    exec(blocks("audit.md", "python")[0], {})
+    assert "50.0% with a blank one" in capsys.readouterr().out
 
 
 def test_the_commands_for_the_papers_tables(capsys):

@@ -85,7 +85,6 @@ def test_removal_finds_the_object_asked_about_and_the_papers_score_does_not(scen
         paper = predictor._each(lambda batch: Classifier.attention(*parts, batch))
         weights = predictor.dependence(), predictor.attention(), paper
     removal, own, paper = (np.mean(np.argmax(rows, 1) == subjects) for rows in weights)
-    print("RATES", removal, own, paper)
     assert removal > 0.8 and own > 0.8 and paper < 0.45  # chance is 0.25
 
 
@@ -116,6 +115,9 @@ def test_dependence_is_the_change_from_deleting_a_region(toy, tmp_path, backbone
         toy.train(tmp_path, "--epochs", 1, backbone=backbone)
     questions = read_questions(toy.questions, split="test")
     with Predictor(tmp_path, questions, Loading(features=[toy.folder / "features"])) as predictor:
+        torch.manual_seed(0)
+        for parameter in predictor._model.parameters():  # VL-BERT starts by ignoring its regions
+            parameter.add_(0.3 * torch.randn_like(parameter))
         weights, regions = predictor.dependence()[0], predictor.images["9.png"]  # 3 regions, padded to 5
     family, model, text = CLASSIFIERS[backbone], predictor._model.cpu(), predictor._batcher._encode([questions[0].text])
 
@@ -126,7 +128,7 @@ def test_dependence_is_the_change_from_deleting_a_region(toy, tmp_path, backbone
     kept = [0, 1, 2], [1, 2], [0, 2], [0, 1]
     whole, *others = (adapter_for(model).run(model, family.inputs(image(k))).scores.softmax(1) for k in kept)
     expected = [(whole - other).abs().sum().item() / 2 for other in others]
-    assert max(expected) > 1e-5 and weights == pytest.approx([*expected, 0, 0], rel=1e-2, abs=1e-6)
+    assert max(expected) > 1e-4 and weights == pytest.approx([*expected, 0, 0], rel=1e-2, abs=1e-6)
     assert 0 < family.dependence(model, adapter_for(model), image([0])).item() <= 1
 
 

@@ -10,7 +10,7 @@ from cibext.vqa._data.arrow import picture_bytes
 from cibext.vqa._data.names import scene_of
 from cibext.vqa._data.questions import read_questions
 from cibext.vqa._data.records import Question, fold, type_of
-from cibext.vqa._data.writing import PARQUET, dump_rows
+from cibext.vqa._data.writing import FORMULA, PARQUET, dump_rows
 from cibext.vqa._files import digest, whole
 from cibext.vqa._messages import SettingError, some
 from cibext.vqa._training.targets import best_answer
@@ -101,10 +101,10 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
         dump_rows(partial, [{name: row[name] for name in filled} for row in rows])
         for before, after in zip(questions, read_questions(partial), strict=True):
             if _meaning(before) != _meaning(after):
-                raise SettingError(
-                    f"question {some([before.question_id])} would not be read back from {path} as it is",
-                    "end {output} in .jsonl",
-                )
+                fault = f"question {some([before.question_id])} would not be read back from {path} as it is"
+                if any(map(FORMULA.match, (before.text or "", str(before.image_id), *before.answers))):
+                    fault += ", since a table marks text that a spreadsheet would run"
+                raise SettingError(fault, "end {output} in .jsonl")
 
 
 def _row(q: Question, pictures: Mapping[str, bytes], several: bool) -> dict[str, Any]:

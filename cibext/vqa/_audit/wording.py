@@ -21,12 +21,10 @@ def signed(found: Result) -> str:
 
 
 def findings(result: Result) -> list[str]:
-    """Sentences, with the troubles first."""
-    said = [*_of_image(result["probes"]), _of_guessing(result), *_of_changes(result["probes"]), *_of_rarity(result)]
-    return [sentence for _, sentence in sorted(said, key=lambda pair: not pair[0])]
+    return [*_of_image(result["probes"]), _of_guessing(result), *_of_changes(result["probes"]), *_of_rarity(result)]
 
 
-def _of_image(probes: Result) -> Iterator[tuple[bool, str]]:
+def _of_image(probes: Result) -> Iterator[str]:
     words = {"no_image": "a blank one", "wrong_image": "the wrong one"}
     if not (asked := [name for name in words if name in probes]):
         return
@@ -34,37 +32,35 @@ def _of_image(probes: Result) -> Iterator[tuple[bool, str]]:
     scores = f"it scores {probes['clean']['accuracy']:.1f}% with the right one, {scores}."
     change = max((probes[name]["change"] for name in asked), key=lambda found: found["difference"])
     if change["difference"] > -_NOTABLE and change["interval"][0] > -_LARGE:
-        yield True, f"This model barely uses the image: {scores}"
+        yield f"This model barely uses the image: {scores}"
     elif change["difference"] <= -_NOTABLE and change["interval"][1] < 0:
-        yield False, f"This model uses the image: {scores}"
+        yield f"This model uses the image: {scores}"
     else:
-        yield True, f"There are too few images to tell whether this model uses them: {scores}"
+        yield f"There are too few images to tell whether this model uses them: {scores}"
 
 
-def _of_guessing(result: Result) -> tuple[bool, str]:
+def _of_guessing(result: Result) -> str:
     own, guess = result["probes"]["clean"]["accuracy"], result["commonest_answer"]
-    beats = guess["lead"]["interval"][0] > 0
-    verb = "beats" if beats else "is worse than" if guess["lead"]["interval"][1] < 0 else "is not clearly better than"
-    return not beats, (
-        f"It {verb} always giving the question type's commonest answer: {own:.1f}% against {guess['accuracy']:.1f}%."
-    )
+    low, high = guess["lead"]["interval"]
+    verb = "beats" if low > 0 else "is worse than" if high < 0 else "is not clearly better than"
+    return f"It {verb} always giving the question type's commonest answer: {own:.1f}% against {guess['accuracy']:.1f}%."
 
 
-def _of_changes(probes: Result) -> Iterator[tuple[bool, str]]:
+def _of_changes(probes: Result) -> Iterator[str]:
     changes = {name: probes[name]["change"] for name in PERTURBED if name in probes}
     costs = {name: -found["difference"] for name, found in changes.items() if found["interval"][1] < 0}
     if worst := sorted((name for name in costs if costs[name] >= _NOTABLE), key=lambda name: -costs[name]):
         listed = ", ".join(f"{name.replace('_', ' ')} ({costs[name]:.1f})" for name in worst[:3])
-        yield True, f"It loses most points on: {listed}."
+        yield f"It loses most points on: {listed}."
     elif changes:
-        yield False, f"No perturbation is shown to cost it {_NOTABLE} points."
+        yield f"No perturbation is shown to cost it {_NOTABLE} points."
 
 
-def _of_rarity(result: Result) -> Iterator[tuple[bool, str]]:
+def _of_rarity(result: Result) -> Iterator[str]:
     common, rare = (result["probes"].get(f"{kind}_answers") for kind in ("common", "rare"))
     if common and rare and common["accuracy"] - rare["accuracy"] >= _LARGE and rare["interval"][1] < common["accuracy"]:
         scores = f"{common['accuracy']:.1f}% where the right one is common, {rare['accuracy']:.1f}% where it is rare"
-        yield True, f"It leans on common answers: {scores}."
+        yield f"It leans on common answers: {scores}."
 
 
 def comparisons(results: Mapping[str, Result]) -> list[str]:

@@ -52,9 +52,9 @@ def training_words(args: Namespace) -> list[str]:
     return _Parser().words(args, without=["prior_correction"])
 
 
-def candidates(args: Namespace, generative: bool) -> dict[str, Namespace]:
+def candidates(args: Namespace, generative: bool, pixels: bool) -> dict[str, Namespace]:
     """The sweep's own flags hold for all, but CIB's and D-VQA's options only for the candidates that use them."""
-    parser, recipes = _Parser(), {"plain": "", "blind": "--blind"} | _usual(args, generative)
+    parser, recipes = _Parser(), {"plain": "", "blind": "--blind"} | _usual(args, generative, pixels)
     for text in args.candidate:
         name, equals, recipe = text.partition("=")
         if not (equals and re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,59}", name)):
@@ -79,11 +79,11 @@ def candidates(args: Namespace, generative: bool) -> dict[str, Namespace]:
     return found
 
 
-def _usual(args: Namespace, generative: bool) -> dict[str, str]:
+def _usual(args: Namespace, generative: bool, pixels: bool) -> dict[str, str]:
     """All the usual candidates, unless some are asked for."""
     everything, recipes = not (args.cib or args.betas or args.dvqa or args.candidate), {}
     if everything:
-        recipes["augmentation"] = f"--drop-words 0.1 --typos 0.1 --image-noise {0.05 if generative else 0.5}"
+        recipes["augmentation"] = f"--drop-words 0.1 --typos 0.1 --image-noise {0.05 if pixels else 0.5}"
     if not generative and (everything or args.dvqa):
         recipes["prior-correction"] = "--prior-correction 1"
     if everything or args.cib or args.betas:

@@ -44,7 +44,7 @@ def _sweep(args: Namespace) -> None:
 
     from cibext.vqa._audit import choice, probes, sweep
     from cibext.vqa._audit.splits import SHIFTED
-    from cibext.vqa._training import vlm
+    from cibext.vqa._training import models, vlm
 
     flags.one_process()
     check_unowned(args.output)
@@ -66,7 +66,9 @@ def _sweep(args: Namespace) -> None:
         flags.refuse(args, ["test_also"], "a sweep without a test")
         flags.note("the test part is left for later" if test.questions else "there is no split named test to end on")
 
-    recipes, planned = candidates(args, vlm.generator_for(args.model) is not None), {}
+    generator = vlm.generator_for(args.model)
+    family = generator or models.choose_family(args.backbone, models.pretrained_config(args.model))
+    recipes, planned = candidates(args, generator is not None, pixels=family.feature_field is None), {}
     for name, own in recipes.items():
         try:
             generative = vlm.generator_for(own.model) is not None
