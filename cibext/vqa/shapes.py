@@ -68,15 +68,15 @@ def _words(text: str) -> list[str]:
     return text.replace("?", " ?").split()
 
 
-FEATURE_DIM = 32
-QUESTION_TYPES = tuple(_KINDS)
-ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", *_DOTS)
+FEATURE_DIM = 32  # the width of a region's features
+QUESTION_TYPES = tuple(_KINDS)  # the first two words of each kind of question
+ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", *_DOTS)  # in the order of the targets
 VOCABULARY = (
     *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
     *sorted({word for kind in _KINDS.values() for word in _words(kind.template.format(shape="", color=""))}),
     *_COLORS,
     *_SHAPES,
-)
+)  # the tokens, in the order of their ids
 
 
 class Question(NamedTuple):
