@@ -23,8 +23,8 @@ CONFIG = {
 }
 CLASSIFIER = "--backbone lxmert --grid 3 --lr 2e-3 --warmup-steps 50 --seeds 5"
 BLIP = (
-    "--model Salesforce/blip-vqa-base --image-size 128 --lora-rank 8 --lr 1e-3 --epochs 2 --max-new-tokens 12 "
-    "--seeds 3 --probes typos dropped_words image_noise blur"
+    "--model Salesforce/blip-vqa-base --image-size 128 --lora-rank 8 --lr 1e-3 --epochs 2 --precision bf16 "
+    "--max-new-tokens 12 --seeds 3 --probes typos dropped_words image_noise blur"
 )
 BLIP_QUESTIONS = {"train": 320, "val": 80, "val_shifted": 60, "test": 160, "test_shifted": 160}
 CHANGED_PRIORS = "--changed-priors --validation 0.2 --test 0.3"

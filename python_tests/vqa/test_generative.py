@@ -70,7 +70,8 @@ def bases(tmp_path_factory):
 
 def arguments(toy, base, run, *options):
     data = ["--annotations", toy.questions, "--images", toy.folder / "images", "--model", base, "--output", run]
-    return list(map(str, ["train", *data, "--epochs", 2, "--batch-size", 6, "--lr", 1e-2, "--log-steps", 1, *options]))
+    short = ["--epochs", 2, "--batch-size", 6, "--lr", 1e-2, "--log-steps", 1]
+    return list(map(str, ["train", *data, *short, "--precision", "fp32", *options]))
 
 
 def train(toy, base, run, *options):
@@ -300,6 +301,15 @@ def test_bfloat16_keeps_the_trained_weights_in_float32(toy, bases, tmp_path, mon
     log = train(toy, bases / "smolvlm", tmp_path, "--precision", "bf16", "--cib", "--dvqa", "--validation", "test")
     assert log[-1]["loss"] < log[0]["loss"]
     assert {x.dtype for x in load_file(tmp_path / "adapter_model.safetensors").values()} == {torch.float32}
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the accelerator decides")
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_the_default_is_bfloat16_where_the_processor_has_it(toy, bases, tmp_path, monkeypatch, native, precision):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert main([word for word in arguments(toy, bases / "blip", tmp_path) if word not in ("--precision", "fp32")]) == 0
+    assert json.loads((tmp_path / "run.json").read_text())["settings"]["precision"] == precision
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "blip"])

@@ -164,7 +164,7 @@ def _optimiser_flags(parser: ArgumentParser) -> None:
     group.add_argument("--weight-decay", type=AMOUNT, help=_default("weight_decay"))
     group.add_argument("--max-grad-norm", type=AMOUNT, help=f"0 for no clipping {_default('max_grad_norm')}")
     group.add_argument(
-        "--precision", choices=("fp32", "bf16", "fp16"), help="(fp32; generative: bf16 on a GPU that has it)"
+        "--precision", choices=("fp32", "bf16", "fp16"), help="(fp32; generative: bf16 where the hardware has it)"
     )
     group.add_argument("--seed", type=flags.SEED, help=_default("seed"))
     group.add_argument("--log-steps", type=COUNT, help=_default("log_steps"))

@@ -21,7 +21,10 @@ GENERATIVE_BATCH, WHOLE_MODEL_LR = 16, 2e-5
 
 
 def best_precision() -> str:
-    return "bf16" if torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    """Emulated bfloat16 is slower than float32."""
+    if torch.cuda.is_available():
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if not torch.accelerator.is_available() and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
