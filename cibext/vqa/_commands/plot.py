@@ -72,7 +72,7 @@ def _save(draw: Callable[[Namespace], Any], args: Namespace) -> str:
     check_outputs(args, args.output)
     figure = draw(args)
     with whole(args.output) as partial:
-        figure.savefig(partial, dpi=100)
+        figure.savefig(partial, dpi=100, bbox_inches="tight")  # the layout can overflow with pictures in it
     return f"wrote {args.output}"
 
 
