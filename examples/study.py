@@ -46,7 +46,8 @@ STUDIES = {
         CHANGED_PRIORS,
         f"{CLASSIFIER} --epochs 10",
         BOTH
-        | {"prior-0.25": "--prior-correction 0.25", "prior-0.5": "--prior-correction 0.5"}
+        | {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.25, 0.5, 0.6, 0.7)}
+        | {"hinge-prior": "--dvqa --hinge --prior-correction 0.7"}
         | {"dvqa-aware": "--dvqa --answer-aware", "dvqa-type": "--dvqa --type-candidates"}
         | {"dvqa-negatives": "--dvqa --no-question-branch --no-vision-branch"},
     ),
