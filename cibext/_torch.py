@@ -67,6 +67,10 @@ def cuda_stream(device_index: int) -> int:
     return _C._cuda_getCurrentRawStream(device_index)
 
 
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, without a derivative."""
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

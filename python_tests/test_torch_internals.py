@@ -92,6 +92,10 @@ def test_the_insides_of_autograd():
     assert seen == [False, True]
 
 
+def test_the_processors_bfloat16():
+    assert type(_torch.cpu_has_bfloat16()) is bool
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 def test_the_raw_cuda_stream():
     assert callable(torch._C._cuda_getCurrentRawStream)

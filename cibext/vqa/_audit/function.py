@@ -24,7 +24,7 @@ def audit(
     seed: int = 0,
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """What `cibext audit --json` prints, for any function from an image and a question's text to an answer.
+    """The JSON object of `cibext audit`, for any function from an image and a question's text to an answer.
 
     The image is an RGB `PIL.Image`, from the folders `images` or the questions' own file. With `features` it is what
     `open_features` gives. `training` tells which answers are common, `probes` chooses some by name, and `report` is an

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from cibext._torch import cpu_has_bfloat16
+
 NETWORK, GRID = "microsoft/resnet-18", 6
 # The defaults that differ for a generative model.
 GENERATIVE: dict[str, Any] = {
@@ -24,7 +26,7 @@ def best_precision() -> str:
     """Emulated bfloat16 is slower than float32."""
     if torch.cuda.is_available():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if not torch.accelerator.is_available() and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if not torch.accelerator.is_available() and cpu_has_bfloat16() else "fp32"
 
 
 @dataclass(frozen=True, kw_only=True)
