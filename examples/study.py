@@ -23,40 +23,36 @@ CONFIG = {
 }
 CLASSIFIER = "--backbone lxmert --grid 3 --lr 2e-3 --warmup-steps 50 --seeds 5"
 BLIP = (
-    "--model Salesforce/blip-vqa-base --image-size 128 --lora-rank 8 --lr 1e-3 --epochs 2 --precision bf16 "
+    "--model Salesforce/blip-vqa-base --image-size 128 --lora-rank 8 --lr 1e-3 --epochs 2 --precision fp32 "
     "--max-new-tokens 12 --seeds 3 --probes typos dropped_words image_noise blur"
 )
 BLIP_QUESTIONS = {"train": 320, "val": 80, "val_shifted": 60, "test": 160, "test_shifted": 160}
 CHANGED_PRIORS = "--changed-priors --validation 0.2 --test 0.3"
-WORDS = "--drop-words 0.1 --typos 0.1"
 BOTH = {
-    "augmentation": f"{WORDS} --image-noise 0.5",
+    "augmentation": "--drop-words 0.1 --typos 0.1 --image-noise 0.5",
     "prior-1": "--prior-correction 1",
     "cib-0.001": "--cib --beta 1e-3",
-    "cib-0.1": "--cib --beta 0.1",
+}
+# These were left behind on validation, and do not see the test part.
+UNTESTED = {
     "cib-noise": "--cib --beta 1e-3 --noise-std 1",
     "cib-visual": "--cib --beta 0.1 --text-weight 0",
-    "dvqa": "--dvqa",
     "dvqa-hinge": "--dvqa --hinge",
+    "dvqa-type": "--dvqa --type-candidates",
+    "dvqa-negatives": "--dvqa --no-question-branch --no-vision-branch",
 }
 # Each has flags for the split, flags for the sweep, and candidates.
 STUDIES = {
-    "plain": ("", f"{CLASSIFIER} --epochs 6", BOTH | {"words": WORDS}),
+    "plain": ("", f"{CLASSIFIER} --epochs 6", BOTH | {"hinge": "--dvqa --hinge"}),
     "shifted": (
         CHANGED_PRIORS,
         f"{CLASSIFIER} --epochs 10",
         BOTH
         | {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.25, 0.5, 0.6, 0.7)}
-        | {"hinge-prior": "--dvqa --hinge --prior-correction 0.7"}
-        | {"dvqa-aware": "--dvqa --answer-aware", "dvqa-type": "--dvqa --type-candidates"}
-        | {"dvqa-negatives": "--dvqa --no-question-branch --no-vision-branch"},
+        | {"cib-0.1": "--cib --beta 0.1", "dvqa": "--dvqa", "dvqa-aware": "--dvqa --answer-aware"}
+        | UNTESTED,
     ),
-    "blip": (
-        CHANGED_PRIORS,
-        BLIP,
-        {"words": WORDS, "cib-0.01": "--cib --beta 0.01", "cib-noise": "--cib --beta 1e-3 --noise-std 0.3"}
-        | {"dvqa-aware": "--dvqa --answer-aware --tau 1"},
-    ),
+    "blip": (CHANGED_PRIORS, BLIP, {"cib-0.01": "--cib --beta 0.01", "dvqa-aware": "--dvqa --answer-aware --tau 1"}),
 }
 
 
@@ -101,7 +97,9 @@ def main() -> int:
         words += ["--config", folder / "config.json"]
     words += [f"--candidate={name}={flags}" for name, flags in candidates.items()]
     words += ["--validate-steps", 10**6]  # only at the end
-    return cibext(["sweep", *map(str, words), *(more if "--no-test" in more else ["--test-also", "all", *more])])
+    if "--no-test" not in more:
+        words += ["--test-also", *(name for name in candidates if name not in UNTESTED)]
+    return cibext(["sweep", *map(str, words), *more])
 
 
 if __name__ == "__main__":
