@@ -11,7 +11,7 @@ from ._adapter import Tokens
 
 _REMEDY = (
     "Unfreeze the modules before the tap (with LoRA, list the embeddings or the connector in modules_to_save), "
-    'or attach with a later tap such as tap="final".'
+    'or, if the tap is an early one, attach with tap="final".'
 )
 
 
