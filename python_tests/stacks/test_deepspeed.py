@@ -26,8 +26,9 @@ CONFIGS = {
     "own optimiser": {"zero_optimization": {"stage": 1}, "optimizer": OWN_ADAM},
     "bf16": {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}},
     "own scheduler": {
+        "zero_optimization": {"stage": 1},
         "optimizer": OWN_ADAM,
-        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 0}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
     },
 }
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
@@ -60,7 +61,8 @@ def test_the_weights_move_as_under_ddp_and_resume(config, under_ddp, tmp_path):
 def test_deepspeeds_own_scheduler_flattens_the_rates_and_draws_a_warning(tmp_path, capfd):
     moved = launch(tmp_path, "own scheduler")
     assert "DeepSpeed's own scheduler" in capfd.readouterr().err
-    assert max(x.abs().max() for name, x in moved.items() if "cib." in name) < 3e-3  # ten times the rate gives 1e-2
+    farthest = max(x.abs().max() for name, x in moved.items() if "cib." in name)
+    assert 5e-4 < farthest < 3e-3  # ten times the rate gives 1e-2
 
 
 def whole(model):
@@ -74,6 +76,8 @@ def main(folder, config, checkpoint):
     model, processor = chat.smolvlm()
     options = {"max_steps": 2, "optim": "adamw_torch", "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": config == "bf16"}
+    if config == "own scheduler":
+        options["max_steps"] = 3  # its warm-up takes two
     if CONFIGS[config]:
         options["deepspeed"] = json.loads(json.dumps(AUTO | CONFIGS[config]))
     data = chat.dataset("messages").select([0, 1, 2, 3, 3, 2, 1, 0])
