@@ -1,7 +1,10 @@
-"""Plain PyTorch twins of the ops: the same signatures, values and rules, on any device and to any derivative order.
+"""Reference implementations of the ops, in plain PyTorch.
 
-They are written for accuracy and clarity. `l1out` and the critic functions build the pair-by-feature tensor that the
-native kernels avoid. The formulas are in the docstrings of the ops of the same names.
+Each has the same signature, value and rules as the fused op of the same name, whose docstring gives the formula. They
+run on any device, and can be differentiated to any order.
+
+They are written for accuracy and clarity rather than speed. `l1out` and the functions with a critic allocate a tensor
+with one entry per pair of rows and feature, which the fused kernels avoid.
 """
 
 import math
@@ -95,7 +98,7 @@ def club(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.club`."""
+    """`cibext.club` in plain PyTorch."""
     _checks.upper_bound(t, mu, logvar, mask, reduction)
     rows = _Rows(t, mask, _checks.result_dtype(t, mu, logvar))
     t = rows.read(t)
@@ -116,7 +119,7 @@ def l1out(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.l1out`."""
+    """`cibext.l1out` in plain PyTorch."""
     _checks.upper_bound(t, mu, logvar, mask, reduction)
     rows = _paired_rows(t, mask, _checks.result_dtype(t, mu, logvar))
     t = rows.read(t)
@@ -145,7 +148,7 @@ def gaussian_skl(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.gaussian_skl`."""
+    """`cibext.gaussian_skl` in plain PyTorch."""
     _checks.gaussian_skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction)
     rows = _Rows(mu_p, mask, _checks.result_dtype(mu_p, logvar_p, mu_q, logvar_q))
     gap = rows.read(mu_p) - rows.read(mu_q)
@@ -164,7 +167,7 @@ def gaussian_skl_pairs(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.gaussian_skl_pairs`."""
+    """`cibext.gaussian_skl_pairs` in plain PyTorch."""
     _checks.gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction)
     dtype = _checks.result_dtype(mu_p, logvar_p, mu_q, logvar_q)
     valid = (_Rows(mu_p, mask_p, dtype).count > 0) & (_Rows(mu_q, mask_q, dtype).count > 0)
@@ -230,7 +233,7 @@ def _token_terms(
 
 
 def critic_scores(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The twin of `cibext.critic_scores`."""
+    """`cibext.critic_scores` in plain PyTorch."""
     _checks.critic_scores(a, b, weight, bias)
     dtype = _checks.result_dtype(a, b, weight, bias)
     # A product and a sum rather than a matrix product, which autocast would lower.
@@ -265,7 +268,7 @@ def score_bound(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.score_bound`."""
+    """`cibext.score_bound` in plain PyTorch."""
     _checks.score_bound(scores, bound, mask, score_cap, reduction)
     scores, mask = scores.to(_checks.result_dtype(scores)), _bounds.over_columns(mask, scores.shape[1])
     matched, others = _row_terms(scores, mask, _bounds.BOUNDS[bound].softplus, score_cap)
@@ -304,7 +307,7 @@ def nwj(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.nwj`."""
+    """`cibext.nwj` in plain PyTorch."""
     return _concat_bound("nwj", a, b, weight, bias, mask, score_cap, reduction)
 
 
@@ -318,7 +321,7 @@ def infonce(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.infonce`."""
+    """`cibext.infonce` in plain PyTorch."""
     return _concat_bound("infonce", a, b, weight, bias, mask, score_cap, reduction)
 
 
@@ -332,7 +335,7 @@ def mine(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.mine`."""
+    """`cibext.mine` in plain PyTorch."""
     return _concat_bound("mine", a, b, weight, bias, mask, score_cap, reduction)
 
 
@@ -346,5 +349,5 @@ def jsd(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The twin of `cibext.jsd`."""
+    """`cibext.jsd` in plain PyTorch."""
     return _concat_bound("jsd", a, b, weight, bias, mask, score_cap, reduction)

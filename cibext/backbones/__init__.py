@@ -1,4 +1,4 @@
-"""`attach` and the adapters that tell it where each model family keeps its tokens."""
+"""Adding CIB to a model or a Trainer, and the adapters that say where each model family keeps its tokens."""
 
 from ._adapter import Adapter, Features, Tokens
 from ._attach import attach, find_handle, paused

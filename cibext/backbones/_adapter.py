@@ -18,7 +18,14 @@ VIRTUAL = "num_virtual_tokens"  # under prompt tuning, the batch that an adapter
 
 
 class Tokens(NamedTuple):
-    """Both sides of a tap: `[B, K, d_v]`, `[B, L, d_l]` and their masks (nonzero = real; None = all real)."""
+    """The visual and text tokens at a tap, with their masks.
+
+    Attributes:
+        t_v: The visual tokens, `[B, K, d_v]`.
+        t_l: The text tokens, `[B, L, d_l]`.
+        mask_v: `[B, K]`, nonzero for a real visual token and 0 for padding. None means that there is no padding.
+        mask_l: `[B, L]`, likewise for the text tokens.
+    """
 
     t_v: Tensor
     t_l: Tensor
@@ -27,73 +34,96 @@ class Tokens(NamedTuple):
 
 
 class Features(NamedTuple):
-    """What `Adapter.run` reads from one forward pass."""
+    """What `Adapter.run` reads from one forward pass, for D-VQA.
 
-    output: Any  # whatever the model returned
-    scores: Any  # raw scores [B, A]; for a generative model logits [B, S, vocabulary], or None under a fused head
-    joint: Tensor  # [B, joint_dim]
-    question: Tensor  # [B, text_dim], has not seen the image
-    vision: Tensor  # [B, visual_dim], has not seen the question
+    Attributes:
+        output: Whatever the model returned.
+        scores: The logits of the A answers, `[B, A]`. For a generative model they are the token logits,
+            `[B, S, vocabulary]`, or None if a fused output head computed the loss without them.
+        joint: The feature that combines the image and the question, `[B, joint_dim]`.
+        question: A feature of the question that does not depend on the image, `[B, text_dim]`.
+        vision: A feature of the image that does not depend on the question, `[B, visual_dim]`.
+    """
+
+    output: Any
+    scores: Any
+    joint: Tensor
+    question: Tensor
+    vision: Tensor
 
 
 class Adapter:
-    """Where one model family keeps its tokens, masks, joint feature and scores.
+    """The base class that tells cibext where one model family keeps its tokens, masks, joint feature and logits.
 
-    A subclass reads the widths from the model in `__init__` and keeps no reference to it. `attach` needs `taps`,
-    the two widths and `tokens`. D-VQA also needs `head`, `joint_dim`, `num_answers` and the batch keys.
+    A subclass reads the widths from the model in `__init__`, and must not keep a reference to the model. `attach` needs
+    `taps`, `visual_dim`, `text_dim` and the method `tokens`. D-VQA also needs `head`, `joint_dim`, `num_answers`,
+    `image_keys` and `question_keys`.
 
-    Name a tap's sites `"visual"` and `"text"`, or `"sequence"` where one tensor holds both: `noise_std` and the
-    gradient ratio tell the sides apart by that. D-VQA's negatives reuse the true pass's encodings if the adapter names
-    `encodings` and implements `fuse`.
+    Name the sites of a tap `"visual"` and `"text"`, or `"sequence"` if one tensor holds both. `noise_std` and the
+    gradient ratio rely on these names to tell the visual tokens from the text tokens.
 
-    Example:
+    By default, D-VQA runs the whole model again for its mismatched pairs. If the adapter sets `encodings` and
+    implements `fuse`, those pairs reuse the image and question encodings from the pass over the original batch.
+
+    Examples:
+        ```python
         class MyAdapter(Adapter):
             text_mask_key = "attention_mask"
 
             def __init__(self, model):
                 self.visual_dim = self.text_dim = model.width
                 self.taps = {"embedding": {"visual": Site("regions"), "text": Site("words")}}
+        ```
     """
 
-    taps: Mapping[str, Mapping[str, Site]]  # tap name -> the sites that `tokens` receives
+    taps: Mapping[str, Mapping[str, Site]]  # for each tap's name, the sites whose tensors `tokens` receives
     visual_dim: int  # the width of the visual tokens
     text_dim: int  # the width of the text tokens
     visual_mask_key: str | None = None  # the batch key of the visual mask, if there is one
     text_mask_key: str | None = None  # the batch key of the text mask, if there is one
-    word_embeddings: str | None = None  # where one sequence holds both sides: the module that its words come from
+    word_embeddings: str | None = None  # the name of the word embedding module, if one sequence holds image and text
 
-    head: Mapping[str, Site] = {}  # the sites "joint" and "scores"
+    head: Mapping[str, Site] = {}  # the sites of the joint feature, `"joint"`, and of the logits, `"scores"`
     joint_dim: int = 0  # the width of the joint feature
-    num_answers: int = 0  # the width of a classifier's scores
-    branch_dims: tuple[int, int] | None = None  # widths of `Features.question` and `.vision`, if not the taps'
-    generative: bool = False  # whether the scores are token logits
-    image_keys: tuple[str, ...] = ()  # the batch keys that move with an image
-    question_keys: tuple[str, ...] = ()  # the batch keys that move with a question
-    encodings: Mapping[str, Site] = {}  # what `fuse` starts from; without any, a negative runs the whole model
+    num_answers: int = 0  # the number of answers that a classifier chooses from
+    branch_dims: tuple[int, int] | None = None  # widths of `Features.question` and `.vision`, if not the tokens'
+    generative: bool = False  # whether the model generates its answer, so that its logits are over tokens
+    image_keys: tuple[str, ...] = ()  # the batch keys that belong to the image, and are swapped with it
+    question_keys: tuple[str, ...] = ()  # the batch keys that belong to the question, and are swapped with it
+    encodings: Mapping[str, Site] = {}  # the sites that `fuse` starts from; if empty, D-VQA reruns the whole model
     label_keys: tuple[str, ...] = ("labels",)  # the batch keys that hold the labels
 
     extra_keys: tuple[str, ...] = ()  # batch keys meant for the adapter, which the model must not receive
     counts_tokens = False  # whether the model divides its loss by Trainer's num_items_in_batch
 
     def tokens(self, seen: Seen, batch: Batch) -> Tokens:
-        """Tokens and masks, from the tensors `seen` at a tap's sites and the model's arguments by name."""
+        """Return the visual and text tokens, with their masks.
+
+        Args:
+            seen: The tensors that were read at the tap's sites, by site name.
+            batch: The arguments of the model's `forward`, by name.
+        """
         mask_v = batch.get(self.visual_mask_key) if self.visual_mask_key else None
         mask_l = batch.get(self.text_mask_key) if self.text_mask_key else None
         return Tokens(seen["visual"], seen["text"], mask_v, mask_l)
 
     def sample_boundaries(self, batch: Batch) -> Tensor | None:
-        """For packed rows, `CIBLoss`'s `cu_seqlens`. None if each row is one sample."""
+        """Return the boundaries of packed samples, as `CIBLoss` takes `cu_seqlens`, or None if nothing is packed."""
         return None
 
     def use_processor(self, processor: Any) -> None:
-        """Learn what is needed from the model's processor or tokenizer, which may be None."""
+        """Read what the adapter needs, such as a chat template, from a processor or tokenizer, which may be None."""
 
     def run(self, model: nn.Module, batch: Batch) -> Features:
         """Call `model(**batch)` once and return its `Features`, with gradients, whether or not CIB is attached.
 
-        The question and vision features are masked means at the unimodal tap, or else at the embedding tap.
+        The question and vision features are the means of the unpadded tokens at the `"unimodal"` tap, or at the
+        `"embedding"` tap if the model has no unimodal one.
 
-        Example: `adapter_for(model).run(model, batch).scores`.
+        Examples:
+            ```python
+            logits = adapter_for(model).run(model, batch).scores
+            ```
         """
         if not self.head:
             raise ValueError(f"{type(self).__name__} names no answer head in {type(unwrap(model)).__name__}.")
@@ -107,11 +137,15 @@ class Adapter:
         return Features(output, scores, self.joint_feature(seen, batch), _mean(t_l, mask_l), _mean(t_v, mask_v))
 
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
-        """A batch whose row i has the image of row `image[i]` and the question of row `question[i]`.
+        """Return a batch whose row i has the image of row `image[i]` and the question of row `question[i]`.
 
-        Both are `[B]` index tensors; None leaves that side in place. Labels and any other keys stay in place.
+        `image` and `question` are index tensors of shape `[B]`, and None leaves that input in place. The labels and all
+        other keys stay in place.
 
-        Example: `adapter.recombine(batch, image=torch.randperm(batch_size))`.
+        Examples:
+            ```python
+            wrong_images = adapter.recombine(batch, image=torch.randperm(batch_size))
+            ```
         """
         if not (self.image_keys and self.question_keys):
             raise ValueError(f"{type(self).__name__} does not say which inputs are the image and which the question.")
@@ -125,42 +159,43 @@ class Adapter:
         return mixed
 
     def fuse(self, model: nn.Module, encoded: Seen, batch: Batch, image: Tensor, question: Tensor) -> Tensor:
-        """The scores of new pairs, from the tensors that the true pass had at `encodings`.
+        """Return the logits of new image-question pairs, running only the layers that combine the two.
 
-        Row i has the image of row `image[i]` and the question of row `question[i]`. Run only what joins the two.
+        `encoded` holds the tensors that were read at the sites in `encodings` during the pass over the original batch.
+        Row i of the result is for the image of row `image[i]` and the question of row `question[i]`.
         """
         raise NotImplementedError(f"{type(self).__name__} names encodings, so it must implement fuse.")
 
     def pairing(self, batch: Batch) -> Pairing:
-        """The batch, ready for D-VQA to pair its images and questions anew. By default by `recombine` and `fuse`."""
+        """Return a `Pairing`, with which D-VQA mismatches the batch. The default one uses `recombine` and `fuse`."""
         return Pairing(self, batch)
 
     def separate_sites(self) -> Mapping[str, Site]:
-        """The latest sites at which neither side has seen the other."""
+        """Return the deepest sites at which the visual and the text tokens do not yet depend on each other."""
         return self.taps.get("unimodal") or self.taps["embedding"]
 
     def separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
-        """As `tokens`, for `separate_sites`."""
+        """Like `tokens`, but for the tensors that were read at `separate_sites`."""
         return self.tokens(seen, batch)
 
     def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
-        """`[B, joint_dim]`, from the tensor at the head's site `"joint"`."""
+        """Return the joint image-question feature, `[B, joint_dim]`, from the tensor at the site `head["joint"]`."""
         return seen["joint"].flatten(1)
 
     def answer_labels(self, batch: Batch) -> Tensor:
-        """A generative model's labels, `[B, S]` and not yet shifted, with -100 outside the answer."""
+        """Return a generative model's labels, `[B, S]` and not yet shifted, masked with -100 outside the answer."""
         return batch["labels"]
 
     def is_pooled(self, seen: Seen) -> bool:
-        """Whether a side has one vector a sample, so that `attach` should choose `scope="batch"`."""
+        """Whether the image or the text has only one vector per sample, so that `attach` should use `scope="batch"`."""
         return False
 
     def has_image(self, batch: Batch) -> bool:
-        """False for a batch of text alone, which says nothing of what the tap can train."""
+        """Whether the batch has an image. `attach` does not use a text-only batch to check what the tap can train."""
         return True
 
     def loss_share(self, batch: Batch) -> Tensor | None:
-        """The factor by which the model scaled its mean loss for gradient accumulation, if it did."""
+        """Return the factor by which the model scaled its mean loss for gradient accumulation, or else None."""
         return None
 
 

@@ -28,40 +28,49 @@ def attach(
     processor: Any = None,
     **options: Any,
 ) -> Handle:
-    """Add the CIB regulariser to every training forward pass of `model`.
+    """Add the CIB regulariser to every training forward pass of `model`, and return a `Handle` to it.
 
-    A `CIBLoss` becomes the child `model.cib`. It reads visual tokens `[B, K, d_v]` and text tokens `[B, L, d_l]` at the
-    tap, and beta · (upper_v + upper_l − lower_vl + skl) is added to the loss that the model returns. Attach after
-    `get_peft_model`, and before wrapping in DDP or FSDP. In a loop of your own, build the optimiser afterwards.
+    A `CIBLoss` becomes the submodule `model.cib`. Hooks read the visual tokens `[B, K, d_v]` and the text tokens
+    `[B, L, d_l]` at the *tap*, a chosen depth of the model. Then `beta * (upper_v + upper_l - lower_vl + skl)` is added
+    to the loss that the model returns. A model counts as returning a loss if its output has a field named `loss`, is a
+    scalar, or is a tuple that starts with a scalar.
 
-    A model returns a loss if its output has a field named `loss`, is a scalar, or is a tuple that starts with one. The
-    regulariser runs only in training mode with gradients on, so evaluation and `generate` are unchanged. Attaching
-    draws nothing from the global random stream, so runs with and without the default loss see the same shuffling and
-    dropout.
+    Attach after `get_peft_model`, and before you wrap the model in DDP or FSDP. In a loop of your own, build the
+    optimiser after attaching.
 
-    The first training step checks that the regulariser's gradient reaches a weight, and waits for the device. Later
-    steps do not wait, so on a GPU a fault in a later batch is raised a step or two after it. The exceptions are
-    `gather=True`, and packed rows under an option that pads them again (see `CIBLoss.forward`). A term that stays idle
-    or collapses draws a warning.
+    The regulariser runs only in training mode with gradients enabled, so evaluation and `generate` are unchanged.
+    Attaching does not advance the global random generator, so runs with and without the default loss see the same
+    shuffling and dropout.
+
+    The first training step checks that the regulariser's gradient reaches a trainable weight, which needs host
+    synchronisation. Later steps do not synchronise, so on a GPU an error in a later batch is raised a step or two after
+    that batch. The exceptions are `gather=True`, and packed samples under an option that unpacks them (see
+    `CIBLoss.forward`). You get a warning if a term stays at 0 or collapses.
 
     Args:
-        model: a model of a known family, or any module if `adapter` is given.
-        beta: the regulariser's weight.
-        tap: `"embedding"`, `"unimodal"` (after each side's own layers) or `"final"` (after the last layer).
-        adapter: where the taps and masks are; by default `adapter_for(model)`.
-        add_to_loss: if False, or if the model returns no loss, add `handle.output.loss` to your own.
-        noise_std: in training, the model goes on with the tapped tokens plus Gaussian noise of this standard
-            deviation, or of one for each side, `(visual, text)`. The regulariser reads them without it. It is in the
-            tokens' own units, whatever `normalize` says. A decoder's answer gets none.
-        processor: its chat template finds the question where the labels cover the prompt. `prepare_trainer` passes
-            the Trainer's.
-        **options: passed to `CIBLoss`. With `density="learned"`, the embedding tap is the density's input.
+        model: A model of a supported family, or any module if you pass `adapter`.
+        beta: The weight of the regulariser.
+        tap: Where the tokens are read: `"embedding"` (after the embedding layers), `"unimodal"` (after the separate
+            image and text encoders) or `"final"` (after the last layer).
+        adapter: Says where the model's taps and masks are. The default is `adapter_for(model)`.
+        add_to_loss: Whether to add the regulariser to the model's loss. If it is False, or if the model returns no
+            loss, add `handle.output.loss` to your own loss.
+        noise_std: The standard deviation of Gaussian noise that is added to the tapped tokens in training, as one
+            number or as a pair `(visual, text)`. The rest of the model gets the noisy tokens, and the regulariser reads
+            the clean ones. It is in the units of the raw tokens, even with `normalize=True`. A decoder's answer tokens
+            get no noise.
+        processor: The model's processor. If the labels cover the prompt as well as the answer, its chat template is
+            used to find the question. `prepare_trainer` passes the Trainer's processor for you.
+        **options: Further arguments of `CIBLoss`, such as `normalize` or `queue`. With `density="learned"`, the
+            density's input is read at the embedding tap.
 
-    Example:
+    Examples:
+        ```python
         handle = cibext.attach(model, beta=1e-4)
         optimizer = torch.optim.AdamW(cibext.param_groups(model, lr=2e-5))
         model.train()(**batch).loss.backward()
         print(handle.output.lower_vl)
+        ```
     """
     model = _root(model)
     if adapter is None:
@@ -94,22 +103,26 @@ def attach(
 
 
 def find_handle(model: nn.Module) -> Handle | None:
-    """The handle attached to `model` or to a module inside it, or None. A deep copy of a model has its own.
+    """Return the handle of the regulariser attached to `model` or to a module inside it, or None if there is none.
 
-    Example: `find_handle(copy.deepcopy(model)).remove()`.
+    A deep copy of a model has its own handle, so `find_handle(copy.deepcopy(model)).remove()` changes only the copy.
     """
     return next(_handles(model), None)
 
 
 @contextmanager
 def paused(model: nn.Module, *, keep_noise: bool = False) -> Iterator[None]:
-    """Forward passes in this context add no regulariser and leave `handle.output` alone. Nothing need be attached.
+    """Switch CIB off inside a `with` block. Forward passes add no regulariser, and leave `handle.output` unchanged.
 
-    They get the noise of `noise_std` only with `keep_noise`.
+    Args:
+        model: The model. If nothing is attached to it, the block has no effect.
+        keep_noise: Whether these passes still get the noise that `attach(noise_std=...)` adds.
 
-    Example:
+    Examples:
+        ```python
         with paused(model):
             negative = model(**mismatched_batch)
+        ```
     """
     before = [(handle, handle._paused, handle._noise_paused) for handle in _handles(model)]
     for handle, _, quiet in before:

@@ -28,11 +28,11 @@ INPUT = "input:"  # marks the embedding tap's sites when they feed a learned den
 
 
 class Handle:
-    """An attached regulariser, as `attach` returns it.
+    """What `attach` returns. Use it to read the regulariser's terms, to save or load its weights, or to remove it.
 
     Attributes:
-        output: the `CIBLoss` terms of the last training forward pass; None before the first.
-        adapter: the model's `Adapter`.
+        output: The `CIBOutput` of the last training forward pass, or None before the first.
+        adapter: The model's `Adapter`.
     """
 
     _model: nn.Module | None
@@ -67,7 +67,7 @@ class Handle:
 
     @property
     def cib(self) -> CIBLoss:
-        """The `CIBLoss`, which is `model.cib`. Assign another to either, and that one runs."""
+        """The `CIBLoss`, the same object as `model.cib`. To replace it, assign another one to either attribute."""
         return self._cib if self._model is None else getattr(self._model, _state.CHILD)
 
     @cib.setter
@@ -78,26 +78,33 @@ class Handle:
 
     @property
     def gradient_ratio(self) -> float | None:
-        """The norm of the regulariser's gradient at the tap over the task's, on the side where that is larger.
+        """The norm of the regulariser's gradient at the tap, divided by that of the task loss. Use it to choose beta.
 
-        Only sides that reach a trainable weight count, and the `final` tap counts as a whole. It is measured in every
-        fifth backward pass and in a Trainer's logged steps, from gradients that exist anyway, but not under
-        `torch.compile`. It is None before the first measurement. Reading it waits for the device.
+        The ratio is computed separately for the visual and the text tokens, and the larger one is returned. Tokens
+        whose gradient reaches no trainable weight are left out. At the `"final"` tap, all tokens are measured together.
+
+        It is measured in every fifth backward pass and in a Trainer's logged steps, from gradients that are computed
+        anyway, but not under `torch.compile`. It is None before the first measurement. Reading it needs host
+        synchronisation.
         """
         ratio = math.nan if self._ratio.value is None else float(self._ratio.value)
         return None if math.isnan(ratio) else ratio
 
     @property
     def adds_noise(self) -> bool:
-        """Whether `noise_std` is set."""
+        """Whether `attach` was given a nonzero `noise_std`."""
         return bool(self._noise)
 
     def scaled_loss(self) -> Tensor:
-        """The regulariser as your own `Trainer.compute_loss` should add it: `output.loss`, scaled for accumulation.
+        """Return `output.loss` scaled for gradient accumulation, to add in your own `Trainer.compute_loss`.
 
-        It needs `prepare_trainer`, and is 0 where the regulariser did not run, as in evaluation.
+        It needs `prepare_trainer`. The result is 0 if the regulariser did not run, as in evaluation.
 
-        Example: `return my_loss(model(**inputs), labels) + handle.scaled_loss()`.
+        Examples:
+            ```python
+            def compute_loss(self, model, inputs, **kwargs):
+                return my_loss(model(**inputs), inputs["labels"]) + handle.scaled_loss()
+            ```
         """
         step = self._step
         if step is not None and step.weight is not None and step.passes:
@@ -130,18 +137,23 @@ class Handle:
         _forget_compiled_code()
 
     def save_state(self, folder: str | os.PathLike) -> None:
-        """Write the loss's own weights to `cib.safetensors` in `folder`, for example beside a LoRA adapter.
+        """Write the regulariser's own weights to `cib.safetensors` in `folder`, for example beside a LoRA adapter.
 
-        Do not put it beside a whole model that vLLM will serve, which reads every safetensors file as the model's.
+        Do not write them beside a full model that vLLM will serve, because vLLM reads every safetensors file in the
+        folder as the model's weights.
         """
         _state.save(self.cib, folder)
 
     def load_state(self, folder: str | os.PathLike) -> None:
-        """Load the loss's own weights from a folder.
+        """Load the regulariser's own weights from `folder`.
 
-        It may be a Trainer's checkpoint, or written by `save_state`, `Trainer.save_model` or `save_pretrained`.
+        The folder may be a Trainer's checkpoint, or the output of `save_state`, `Trainer.save_model` or
+        `save_pretrained`.
 
-        Example: `cibext.attach(Model.from_pretrained(folder)).load_state(folder)`.
+        Examples:
+            ```python
+            cibext.attach(Model.from_pretrained(folder)).load_state(folder)
+            ```
         """
         _state.load(self.cib, folder)
 

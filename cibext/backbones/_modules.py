@@ -13,27 +13,38 @@ MaskSource = str | Callable[[Batch], Tensor | None] | None
 
 
 class ModuleAdapter(Adapter):
-    """An adapter for any model: name the two modules whose outputs are its sides. They serve as the `"embedding"` tap.
+    """An adapter for any model, given the names of the two modules that output its visual and its text features.
 
-    Each may give tokens `[B, K, dim]`, one pooled vector a sample `[B, dim]`, or a convolution's channels-first map
-    such as `[B, dim, T]` or `[B, dim, H, W]`, whose positions are the tokens. A pooled side has nothing to compare
-    within a sample, so `attach` then uses `scope="batch"` unless you chose a scope.
+    Their outputs serve as the `"embedding"` tap. Each may be tokens `[B, K, dim]`, one pooled vector per sample
+    `[B, dim]`, or a channels-first convolutional feature map such as `[B, dim, T]` or `[B, dim, H, W]`, whose positions
+    are read as tokens. With a pooled vector there is nothing to compare within a sample, so `attach` then uses
+    `scope="batch"` unless you pass a scope yourself.
 
-    Each tapped module must run once per forward pass, with gradients on, and its output must not be overwritten in
-    place. Otherwise the pass raises and names the module. To tap one encoder that runs once for each side, name it
-    twice: its first call is the visual side. `Site("encoder", call=1)` picks a call yourself.
+    Each of the two modules must run once per forward pass, with gradients enabled, and its output must not be
+    overwritten in place. Otherwise the forward pass raises an error that names the module. To tap a shared encoder that
+    runs once for the image and once for the text, name it twice: its first call is taken as the visual one. To choose
+    the call yourself, pass a `Site`, such as `Site("encoder", call=1)`.
 
     Args:
-        visual, text: names from `model.named_modules()`. A `Site` picks another of a module's outputs, or an input.
-        visual_dim, text_dim: the widths of their features; `text_dim` is `visual_dim` by default.
-        visual_mask, text_mask: the name of an argument of the model's `forward`, a function of the dict of those
-            arguments, or None if that side has no padding. It has an entry for each position, nonzero = real.
-        visual_channels_first, text_channels_first: whether the features are on axis 1. By default the width tells.
-            If both axes have it and no earlier batch has told, the last is taken, with a warning.
+        visual: The name of the visual module in `model.named_modules()`. Pass a `Site` to read another of its outputs,
+            or one of its inputs.
+        text: The same for the text module.
+        visual_dim: The width of the visual features.
+        text_dim: The width of the text features. The default is `visual_dim`.
+        visual_mask: Where to find the visual padding mask, which has an entry for each position and is 0 for padding.
+            Pass the name of an argument of the model's `forward`, a function that takes the dict of those arguments, or
+            None if there is no padding.
+        text_mask: The same for the text mask.
+        visual_channels_first: Whether the visual features are on axis 1 rather than the last axis. By default, the axis
+            whose size is `visual_dim` is used. If both have that size and no earlier batch has settled it, the last
+            axis is used, with a warning.
+        text_channels_first: The same for the text features.
 
-    Example:
+    Examples:
+        ```python
         adapter = ModuleAdapter(visual="regions", text="words", visual_dim=256, text_mask=lambda b: b["ids"] != 0)
         cibext.attach(model, adapter=adapter)
+        ```
     """
 
     def __init__(

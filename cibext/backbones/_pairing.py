@@ -10,13 +10,19 @@ from .._hashing import fingerprint
 
 
 class Pairs(NamedTuple):
-    """Row i has the image of row `image[i]`, the question of row `question[i]` and its own answer. None is i."""
+    """A way to mismatch a batch: row i gets the image of row `image[i]` and the question of row `question[i]`.
+
+    Every row keeps its own answer. Where a field is None, every row keeps its own image or question too.
+    """
 
     image: Tensor | None = None
     question: Tensor | None = None
 
     def gradient_mode(self) -> torch.set_grad_enabled:
-        """The true pairs are scored again only as the hinge's fixed level."""
+        """Return a context that disables gradients if these are the original pairs.
+
+        Those are scored a second time only to give the hinge loss its constant threshold.
+        """
         return torch.set_grad_enabled(torch.is_grad_enabled() and not (self.image is None and self.question is None))
 
 
@@ -26,34 +32,42 @@ class Scored(NamedTuple):
 
 
 class Pairing:
-    """What `Adapter.pairing` returns: here, for inputs that each belong to one side and have one row per sample."""
+    """A batch whose images and questions D-VQA can compare, mismatch and score. `Adapter.pairing` returns it.
+
+    This base class is for batches in which each input tensor belongs either to the image or to the question, and has
+    one row per sample.
+    """
 
     def __init__(self, adapter: Any, batch: Mapping[str, Any]) -> None:
         self.adapter = adapter
         self.batch = adapter.recombine(batch)  # moves nothing, but gives each side of a packed batch its own mask
 
     def image_hashes(self) -> Tensor:
-        """`[B]` integers, equal for equal images."""
+        """Return one integer per row, `[B]`. Rows with equal images get equal integers."""
         return self._hashes("image", self.adapter.image_keys)
 
     def question_hashes(self) -> Tensor:
-        """`[B]` integers, equal for equal questions."""
+        """Return one integer per row, `[B]`. Rows with equal questions get equal integers."""
         return self._hashes("question", self.adapter.question_keys)
 
     def answer_hashes(self) -> Tensor:
-        """`[B]` integers, equal for equal answers of a generative model."""
+        """For a generative model, return one integer per row, `[B]`. Rows with equal answers get equal integers."""
         labels = self.adapter.answer_labels(self.batch)
         return fingerprint(labels, labels >= 0)
 
     def recombine(self, pairs: Pairs) -> dict[str, Any]:
-        """The model's inputs for these pairs."""
+        """Return the model's inputs for these pairs."""
         return self.adapter.recombine(self.batch, **pairs._asdict())
 
     def score(self, model: nn.Module, encoded: Mapping[str, Any], wanted: Sequence[Pairs], noisy: bool) -> list[Scored]:
-        """The model's scores for each set of pairs.
+        """Return the model's logits for each set of pairs.
 
-        `encoded` holds what the true pass had at the adapter's `encodings`. With `noisy`, CIB's noise must reach these
-        passes too, which it does only through the model's own `forward`.
+        Args:
+            model: The model to run.
+            encoded: The tensors read at the adapter's `encodings` during the pass over the original batch.
+            wanted: The sets of pairs to score.
+            noisy: Whether CIB's `noise_std` is set. The noise must reach these passes too, and it is only added in the
+                model's own `forward`, so `fuse` is then not used.
         """
         adapter, found = self.adapter, []
         split = adapter.encodings and adapter.encodings.keys() <= encoded.keys() and not noisy

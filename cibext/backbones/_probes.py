@@ -12,13 +12,19 @@ from . import _outputs
 
 
 class Site(NamedTuple):
-    """A place in a model where a tensor can be read.
+    """A place in a model where a tensor can be read: an output or an input of one module.
 
-    `module` is a name from `model.named_modules()`. `item` picks one of several outputs by position or key (the first
-    by default). With `input=True` it picks a positional or keyword argument of the module instead. For a module
-    that runs several times in a forward pass, `call` picks one, counting from 0.
+    Attributes:
+        module: The module's name in `model.named_modules()`.
+        item: Which of several outputs to read, by position or by key. The default is the first.
+        input: Whether to read an argument of the module instead. `item` is then its position or its keyword.
+        call: For a module that runs several times in a forward pass, which call to read, counting from 0.
 
-    Example: `Site("encoder.layer.3")`, `Site("language_model", "inputs_embeds", input=True)`.
+    Examples:
+        ```python
+        Site("encoder.layer.3")
+        Site("language_model", "inputs_embeds", input=True)
+        ```
     """
 
     module: str

@@ -1,4 +1,8 @@
-"""D-VQA (Wen et al., NeurIPS 2021): debiased visual question answering from the feature and sample perspectives."""
+"""D-VQA (Wen et al., NeurIPS 2021), which trains a VQA model not to answer from the question or the image alone.
+
+Use `DVQA` in a loop of your own or with a classifier, and `add_sample_loss` for a generative model under a Trainer. The
+other names are their parts.
+"""
 
 from ..backbones.models import UpDn
 from ._algorithm import DVQA

@@ -39,49 +39,63 @@ class DetectionWeights(NamedTuple):
 
 
 class DVQA(nn.Module):
-    """Train `model` with D-VQA. The base model stays unchanged, as `.model`, and is all that inference needs.
+    """Wrap `model` to train it with D-VQA. The model stays unchanged, as `.model`, and is all that inference needs.
 
-    Call it with the model's keyword arguments, plus `labels` (soft targets [B, A] or answer indices [B]; `targets` is
-    another name for them) and optionally `image_ids` [B], `question_ids` [B] and `candidates` [B, A], to which the
-    sample loss then restricts its softmax. In training mode the result has `logits` [B, A], `terms` (each loss by
-    name) and
+    D-VQA adds two things to the task loss. The *bias branches* (see `BiasBranches`) learn what can be answered from the
+    question alone or the image alone. The *sample loss* penalises the probability of the right answer on *negatives*,
+    which are pairs whose image or question was swapped for that of another sample in the batch.
 
-        loss = vqa + question + vision + debiased + contrastive_weight·contrastive + sample_weight·sample + cib
-        sample = negative_image + question_negative_weight·negative_question
+    In training mode the output has `logits`, `terms` (each part of the loss, by name) and `loss`:
 
-    `sample` is 0 until `set_epoch` reaches `tau`. `cib` is there if `cibext.attach(model)` was called. In evaluation
-    mode only the base model runs, and `loss` is the `vqa` term.
+    ```text
+    loss   = vqa + question + vision + debiased + contrastive_weight·contrastive + sample_weight·sample + cib
+    sample = negative_image + question_negative_weight·negative_question
+    ```
 
-    A generative model takes its usual token `labels` and has no branches. Its sample loss is the likelihood of the
-    whole answer, which goes beyond the paper. Under a Trainer, use `add_sample_loss` for it instead.
+    `vqa` is the task loss, and the next four terms come from the branches. `sample` is 0 until the epoch given to
+    `set_epoch` reaches `tau`. `cib` is present if you called `cibext.attach(model)`. In evaluation mode only the base
+    model runs, and `loss` is the `vqa` term.
 
-    Before `tau`, only the first batch is checked for negatives. After it, a decoder's step waits for the device once,
-    beside the model's own waits, and other models' steps never do.
+    A generative model has no branches. Its sample loss is the likelihood of the whole answer, which goes beyond the
+    paper. To train one under a Trainer, use `add_sample_loss` instead of this class.
+
+    Before `tau`, only the first batch is checked for whether negatives can be built from it. After `tau`, D-VQA adds
+    one host synchronisation to each step of a decoder VLM, and none for other models.
 
     Args:
-        model: a model that `cibext.attach` knows, or any other with `adapter`.
-        tau: the number of epochs before the sample loss starts. The paper uses 12 of 25 (UpDn) and 6 of 10 (LXMERT).
-        image_negatives, question_negatives, question_branch, vision_branch: the four components of the supplement's
-            Table 1. The branches are on by default wherever the model classifies answers.
-        sample_weight: by default the paper's 3 for a classifier. For a generative model it is 1 over the mean number
-            of supervised tokens a row, and a row without a negative counts as 0. A larger weight w makes the loss
-            least where a right answer has the likelihood 1/(w · tokens), and draws a warning if that is below ½.
-        question_negative_weight, contrastive_weight: the factors in the formulas above.
-        temperature: of the contrastive loss.
-        detach_joint: the contrastive loss trains only the branches, as in the authors' LXMERT.
-        known_answers: no row gets an image or a question that has its answer in the training set.
-        hinge: a mismatched pair costs only what its probability exceeds the true pair's by, with no gradient
-            through the latter. A generative model scores the true pairs once more for it.
-        generator: draws the negatives; by default torch's global one, which Trainer restores on resuming.
-        adapter: describes the model; by default `adapter_for(model)`.
+        model: A question-answering model that `cibext.attach` supports, or any other if you pass `adapter`.
+        tau: The number of epochs before the sample loss starts. The paper uses 12 of 25 for UpDn, and 6 of 10 for
+            LXMERT.
+        image_negatives: Whether the sample loss includes pairs with a swapped image. This and the next three arguments
+            are the four components in Table 1 of the paper's supplement.
+        question_negatives: Whether the sample loss includes pairs with a swapped question.
+        question_branch: Whether to use the branch that reads only the question. It is on by default for a classifier.
+        vision_branch: Whether to use the branch that reads only the image. It is on by default for a classifier.
+        sample_weight: The weight of the sample loss. For a classifier, the default is the paper's 3. For a generative
+            model it is 1/T, where T is the mean number of supervised tokens per sample, and a sample without a negative
+            counts as 0. With a larger weight w, the loss is lowest where a right answer has the likelihood 1/(w·T), and
+            you get a warning if that is below ½.
+        question_negative_weight: The weight of the swapped-question term within the sample loss.
+        contrastive_weight: The weight of the branches' contrastive loss.
+        temperature: The temperature of the contrastive loss.
+        generator: The random generator that draws the negatives. The default is torch's global one, which a Trainer
+            restores when it resumes.
+        adapter: Says where the model's features and inputs are. The default is `adapter_for(model)`.
+        detach_joint: If True, the contrastive loss trains only the branches, as in the authors' code for LXMERT.
+        known_answers: If given, a sample is never paired with an image or a question that has the same answer somewhere
+            in the training set.
+        hinge: If True, a negative is penalised only by how far its probability exceeds that of the original pair, which
+            gets no gradient from this. For a generative model it takes one more pass over the original pairs.
 
-    >>> from cibext.dvqa import UpDn
-    >>> dvqa = DVQA(UpDn(vocab_size=50, num_answers=7, visual_dim=20, hidden_dim=16), tau=12)
-    >>> dvqa.set_epoch(12)
-    >>> out = dvqa(input_ids=torch.randint(49, (4, 14)), visual_feats=torch.randn(4, 36, 20), labels=torch.rand(4, 7))
-    >>> out.loss.backward()
-    >>> list(out.terms)
-    ['vqa', 'question', 'vision', 'debiased', 'contrastive', 'negative_image', 'negative_question', 'sample']
+    Examples:
+        >>> from cibext.dvqa import UpDn
+        >>> dvqa = DVQA(UpDn(vocab_size=50, num_answers=7, visual_dim=20, hidden_dim=16), tau=12)
+        >>> dvqa.set_epoch(12)
+        >>> ids, regions = torch.randint(49, (4, 14)), torch.randn(4, 36, 20)
+        >>> out = dvqa(input_ids=ids, visual_feats=regions, labels=torch.rand(4, 7))
+        >>> out.loss.backward()
+        >>> list(out.terms)
+        ['vqa', 'question', 'vision', 'debiased', 'contrastive', 'negative_image', 'negative_question', 'sample']
     """
 
     accepts_loss_kwargs = False  # tells Trainer to divide the loss by the accumulation steps itself
@@ -148,20 +162,34 @@ class DVQA(nn.Module):
         return super().__getattr__(name)
 
     def set_epoch(self, epoch: float) -> None:
-        """Say how many epochs are complete, so 0 during the first. Call it as each starts, also after resuming."""
+        """Set the number of completed epochs, 0 during the first. Call it as each epoch starts, also after resuming."""
         self._sample.set_epoch(epoch)
 
     def trainer_callback(self) -> "TrainerCallback":
-        """A callback for transformers' `Trainer` that calls `set_epoch` and logs each term as `dvqa/<name>`.
+        """Return a callback for transformers' `Trainer` that calls `set_epoch` and logs each term as `dvqa/<name>`.
 
-        Example: `Trainer(dvqa, TrainingArguments(remove_unused_columns=False), callbacks=[dvqa.trainer_callback()])`.
+        Examples:
+            ```python
+            args = TrainingArguments(remove_unused_columns=False)
+            trainer = Trainer(dvqa, args, train_dataset=data, callbacks=[dvqa.trainer_callback()])
+            ```
         """
         from .._trainer import DVQACallback  # imports transformers
 
         return DVQACallback(self)
 
     def forward(self, *, labels: Tensor | None = None, image_ids: Tensor | None = None, **batch: Any) -> DVQAOutput:
-        """Run one batch and return `loss`, `logits` and `terms`. `loss` needs labels, and `terms` training mode."""
+        """Run one batch. The output has `logits`, plus `loss` if there are labels, and `terms` in training mode.
+
+        Args:
+            labels: For a classifier over A answers, soft targets `[B, A]` or answer indices `[B]`, which you may also
+                pass as `targets`. Its `logits` are `[B, A]`. For a generative model, the usual token labels.
+            image_ids: Optional integers, `[B]`, that are equal for samples with the same image. Without them, images
+                are compared by content.
+            **batch: The model's own keyword arguments. It may also hold `question_ids`, `[B]`, which identify questions
+                in the same way, and for a classifier `candidates`, `[B, A]`, whose nonzero entries are the answers to
+                which the sample loss restricts its softmax.
+        """
         if _torch.is_replica(self):
             raise RuntimeError("nn.DataParallel's threads would share D-VQA's hooks. Use DDP (torchrun) instead.")
         given = {key: batch.pop(key, None) for key in BATCH_KEYS} | {"image_ids": image_ids}
@@ -208,9 +236,15 @@ class DVQA(nn.Module):
 
     @torch.no_grad()
     def detection_weights(self, **batch: Any) -> DetectionWeights:
-        """The detection weights `question` (b_q) and `vision` (b_v) of a batch, each [B], computed in evaluation mode.
+        """Return how much bias the branches detect in each question and each image, computed in evaluation mode.
 
-        Example: `mean_by_group(dvqa.detection_weights(**batch).question, question_types)`.
+        The result has the fields `question` and `vision`, which are the paper's `b_q` and `b_v`. Each is `[B]`, with
+        values from 0 to 1, or None if that branch is off.
+
+        Examples:
+            ```python
+            by_type = mean_by_group(dvqa.detection_weights(**batch).question, question_types)
+            ```
         """
         if self.branches is None:
             raise ValueError("Detection weights come from the bias branches, and both are off.")

@@ -45,23 +45,37 @@ class _Branch(nn.Module):
 
 
 class BiasBranches(nn.Module):
-    """D-VQA's question-to-answer, vision-to-answer and debiased branches.
+    """D-VQA's two bias branches, which answer from the question alone and the image alone, and its debiased branch.
 
-    A width of None switches that branch off. With f the joint feature, and for m in (q, v):
+    With f the model's joint image-question feature, and m standing for q (the question) or v (the image):
 
-        h_m = two ReLU layers on detach(feature_m)     b_m = sigmoid(linear(h_m))
-        f_bias = Σ_m softmax_m(score(b_m·h_m))·b_m·h_m     f_c = one ReLU layer on detach(f) − f_bias
+    ```text
+    h_m    = two ReLU layers on detach(feature_m)
+    b_m    = sigmoid(linear(h_m))                     the detection weight
+    f_bias = Σ_m softmax_m(score(b_m·h_m))·b_m·h_m    the bias feature
+    f_c    = one ReLU layer on detach(f) − f_bias     the debiased feature
+    ```
 
-    h_q, h_v and f_c each have an answer head and a BCE loss. Only the contrastive loss reaches the backbone, via f.
-    `detach_joint=True` cuts that path too, as the authors' LXMERT does.
+    `h_q`, `h_v` and `f_c` each have an answer head with a binary cross-entropy loss, which trains only this module. The
+    one loss that reaches the base model is `contrastive_loss`, through f.
 
-    The weight-normalised layers start from Kaiming's normal values. The authors' code asks for those too, but under
-    weight norm its call has no effect, so its layers start 2.45 times smaller than these.
+    The weight-normalised layers use Kaiming normal initialisation. The authors' code asks for it too, but under weight
+    normalisation its call has no effect, so its initial weights are 2.45 times smaller than these.
 
-    >>> branches = BiasBranches(question_dim=8, vision_dim=6, joint_dim=8, num_answers=5)
-    >>> out = branches(torch.randn(3, 8), torch.randn(3, 6), torch.randn(3, 8), torch.rand(3, 5))
-    >>> list(out.losses)
-    ['question', 'vision', 'debiased', 'contrastive']
+    Args:
+        question_dim: The width of the question feature, or None to switch the question branch off.
+        vision_dim: The width of the image feature, or None to switch the vision branch off.
+        joint_dim: The width of f.
+        num_answers: The number of answers to classify.
+        temperature: The temperature of the contrastive loss.
+        detach_joint: If True, the contrastive loss does not reach the base model either, as in the authors' code for
+            LXMERT.
+
+    Examples:
+        >>> branches = BiasBranches(question_dim=8, vision_dim=6, joint_dim=8, num_answers=5)
+        >>> out = branches(torch.randn(3, 8), torch.randn(3, 6), torch.randn(3, 8), torch.rand(3, 5))
+        >>> list(out.losses)
+        ['question', 'vision', 'debiased', 'contrastive']
     """
 
     def __init__(
@@ -91,11 +105,17 @@ class BiasBranches(nn.Module):
     def forward(
         self, question: Tensor | None, vision: Tensor | None, joint: Tensor, targets: Tensor | None = None
     ) -> BranchOutput:
-        """Run the branches on features [B, question_dim], [B, vision_dim] and [B, joint_dim].
+        """Run the branches on one batch of features.
 
-        Returns `question_logits`, `question_hidden` (h_q) and `question_weight` (b_q), the same three for `vision`,
-        `mixing`, `bias` (f_bias), `debiased` (f_c) and `debiased_logits`. Given soft `targets` [B, num_answers],
-        `losses` holds each loss by name.
+        The output has `question_logits`, `question_hidden` (`h_q`) and `question_weight` (`b_q`), and the same three
+        for `vision`. It also has `mixing` (the softmax over the branches), `bias` (`f_bias`), `debiased` (`f_c`),
+        `debiased_logits` and `losses`, a dict of each loss by name.
+
+        Args:
+            question: The question feature, `[B, question_dim]`. It may be None if that branch is off.
+            vision: The image feature, `[B, vision_dim]`. It may be None if that branch is off.
+            joint: The joint feature, `[B, joint_dim]`.
+            targets: Soft targets, `[B, num_answers]`. Without them, `losses` is empty.
         """
         self._check(joint=joint, question=question, vision=vision)
         like = self.head.weight_v  # the features may be in half precision, or on another device
@@ -131,12 +151,15 @@ class BiasBranches(nn.Module):
 
 
 def mean_by_group(weights: Tensor, groups: Iterable[Hashable] | Tensor) -> dict[Hashable, float]:
-    """The mean of `weights` [N] within each of `groups` (N question types or image ids), in order of first appearance.
+    """Average `weights`, `[N]`, within each group, and return the groups in order of first appearance.
 
-    With b_q and question types this is the supplement's Table 2; with b_v and image ids, its Figure 3.
+    `groups` has one entry per weight, such as a question type or an image id. With the question detection weights and
+    question types, this gives Table 2 of the D-VQA supplement. With the vision detection weights and image ids, it
+    gives Figure 3.
 
-    >>> mean_by_group(torch.tensor([0.25, 0.5, 0.75]), ["is this", "how many", "is this"])
-    {'is this': 0.5, 'how many': 0.5}
+    Examples:
+        >>> mean_by_group(torch.tensor([0.25, 0.5, 0.75]), ["is this", "how many", "is this"])
+        {'is this': 0.5, 'how many': 0.5}
     """
     # Tensors hash by identity, so two equal ids would land in different groups.
     keys = [group.item() if isinstance(group, Tensor) else group for group in groups]

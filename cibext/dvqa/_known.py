@@ -15,16 +15,25 @@ SIDES = ("image", "question")
 
 
 class KnownAnswers:
-    """Pass it as `known_answers=`, and no row gets an image or a question that is known to have that row's answer.
+    """The answers that each image and each question has in the training set.
 
-    Build it from the training set's ids, three `[N]` integer tensors with one entry for each sample and each of its
-    answers; every batch must then have the same `image_ids` and `question_ids`. Give equal questions one id. Or use
-    `from_batches`, which needs no ids, and is the way for generative models.
+    Pass it as `known_answers=`, and a sample is never paired with an image or a question that is known to have that
+    sample's answer. This avoids penalising mismatched pairs whose answer is still right.
 
-    >>> known = KnownAnswers(torch.tensor([0, 0, 1]), torch.tensor([5, 6, 5]), answers=torch.tensor([2, 3, 2]))
-    >>> known.has("image", torch.tensor([0, 1]), torch.tensor([2, 3]))  # row: an answer; column: an image
-    tensor([[ True,  True],
-            [ True, False]])
+    The constructor takes three integer tensors of shape `[N]`, with one entry for each answer of each training sample.
+    Every batch must then include `image_ids` and `question_ids` with the same numbering. Alternatively, use
+    `from_batches`, which needs no ids and is the only way for a generative model.
+
+    Args:
+        image_ids: The id of each entry's image.
+        question_ids: The id of each entry's question. Give identical questions the same id.
+        answers: The index of each entry's answer.
+
+    Examples:
+        >>> known = KnownAnswers(torch.tensor([0, 0, 1]), torch.tensor([5, 6, 5]), answers=torch.tensor([2, 3, 2]))
+        >>> known.has("image", torch.tensor([0, 1]), torch.tensor([2, 3]))  # row: an answer; column: an image
+        tensor([[ True,  True],
+                [ True, False]])
     """
 
     def __init__(self, image_ids: Tensor, question_ids: Tensor, answers: Tensor) -> None:
@@ -42,11 +51,11 @@ class KnownAnswers:
     def from_batches(
         cls, model: nn.Module, batches: Iterable[Mapping[str, Any]], *, adapter: Adapter | None = None
     ) -> "KnownAnswers":
-        """From one pass over the training batches, with their labels. The model is not run.
+        """Collect the answers in one pass over the training batches, which must have labels. The model is not run.
 
-        Images and questions are known by their content, or by `image_ids` and `question_ids` where batches have them.
-        Give `image_ids` if augmentation or padding makes copies of one image differ. Training warns of a row that
-        is not among these batches.
+        Images and questions are identified by their content, or by `image_ids` and `question_ids` if the batches have
+        them. Include `image_ids` if augmentation or padding makes copies of one image differ. Training gives a warning
+        if it meets a sample that was not in these batches.
         """
         adapter = adapter_for(model) if adapter is None else adapter
         parts, by_id = [], {}
@@ -72,7 +81,10 @@ class KnownAnswers:
         return known
 
     def has(self, side: str, keys: Tensor, answers: Tensor) -> Tensor:
-        """`[i, j]` is true if the image or question `keys[j]` is known to have `answers[i]`."""
+        """Return a boolean matrix whose entry `[i, j]` says whether `keys[j]` is known to have `answers[i]`.
+
+        `side` is `"image"` or `"question"`, and says which of the two the keys identify.
+        """
         table = self._tables[side] = self._tables[side].to(keys.device)
         pairs = combine(keys, answers.to(keys.device)[:, None])
         return table[torch.searchsorted(table, pairs).clamp(max=len(table) - 1)] == pairs

@@ -19,17 +19,23 @@ def sample_loss(
     candidates: Tensor | None = None,
     true_logits: Tensor | None = None,
 ) -> Tensor:
-    """The mean probability that mismatched pairs still give the original answer (Eq. 8).
+    """The mean probability that mismatched image-question pairs still get the original answer (D-VQA's Eq. 8).
 
-    `negative_logits` and the soft `targets` are [B, A]; `valid` is [B], nonzero where the row has a negative. With a_i
-    the top target answer (the first, on a tie), the loss is the mean of softmax(negative_logits_i)[a_i] over the rows
-    that are valid and have a positive target, and 0 if there is none. Other rows may hold NaN; their gradient is 0.
+    A row's original answer is the one with the highest target, or the first of those on a tie. The loss is the softmax
+    probability of that answer, averaged over the rows that are valid and have a positive target. It is 0 if there is no
+    such row. The other rows may hold NaN, and their gradient is 0.
 
-    With `candidates` [B, A], the softmax is over a row's nonzero entries and a_i. With `true_logits` [B, A], the true
-    pairs' scores, the loss is a hinge: the mean of relu(p_mismatched − p_true), with no gradient through p_true.
+    Args:
+        negative_logits: The logits of the A answers for the mismatched pairs, `[B, A]`.
+        targets: The soft targets of the original pairs, `[B, A]`.
+        valid: `[B]`, nonzero where a mismatched pair could be made for the row.
+        candidates: `[B, A]`. If given, a row's softmax covers only its nonzero entries and the original answer.
+        true_logits: The logits for the original pairs, `[B, A]`. If given, the loss is a hinge: the mean of
+            `relu(p_mismatched − p_true)`, with no gradient through `p_true`.
 
-    >>> sample_loss(torch.zeros(1, 4), torch.tensor([[0.0, 1.0, 0.3, 0.0]]))
-    tensor(0.2500)
+    Examples:
+        >>> sample_loss(torch.zeros(1, 4), torch.tensor([[0.0, 1.0, 0.3, 0.0]]))
+        tensor(0.2500)
     """
     _check_same_shape(negative_logits=negative_logits, targets=targets)
     top, answer = targets.max(dim=1, keepdim=True)
@@ -53,15 +59,22 @@ def sample_loss(
 def sequence_sample_loss(
     negative_logits: Tensor, labels: Tensor, valid: Tensor | None = None, *, true_logits: Tensor | None = None
 ) -> Tensor:
-    """The sample loss for a generated answer: its mean likelihood under mismatched pairs. This goes beyond the paper.
+    """The sample loss of a generative model: the mean likelihood of the original answer under mismatched pairs.
 
-    `negative_logits` is [B, S, V] and `labels` [B, S], with -100 outside the answer and not yet shifted, as in
-    transformers. The loss is the mean of Π_t softmax(negative_logits_i,t−1)[labels_i,t] over the rows that are `valid`
-    ([B]) and have an answer, and 0 if there is none. For one-token answers it equals `sample_loss`.
-    `true_logits`, of the same shape and for the same labels, makes it a hinge as there.
+    This goes beyond the D-VQA paper. An answer's likelihood is the product of its tokens' probabilities, where the
+    logits at position t − 1 predict the label at position t. The loss averages this over the rows that are valid and
+    have an answer, and is 0 if there is no such row. For one-token answers it equals `sample_loss`.
 
-    >>> sequence_sample_loss(torch.zeros(1, 3, 4), torch.tensor([[-100, 2, 1]]))
-    tensor(0.0625)
+    Args:
+        negative_logits: The token logits for the mismatched pairs, `[B, S, V]`.
+        labels: `[B, S]`, masked with -100 outside the answer and not yet shifted, as in transformers.
+        valid: `[B]`, nonzero where a mismatched pair could be made for the row.
+        true_logits: The logits for the original pairs, of the same shape and for the same labels. If given, the loss is
+            a hinge, as in `sample_loss`.
+
+    Examples:
+        >>> sequence_sample_loss(torch.zeros(1, 3, 4), torch.tensor([[-100, 2, 1]]))
+        tensor(0.0625)
     """
     if negative_logits.dim() != 3 or labels.shape != negative_logits.shape[:2]:
         raise ValueError(
@@ -96,14 +109,16 @@ def likelihood_loss(logits: Tensor, labels: Tensor, valid: Tensor | None, true_l
 
 
 def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature: float = 1.0) -> Tensor:
-    """Draw the joint feature towards the debiased feature and away from the bias feature (Eq. 7).
+    """Pull the joint feature towards the debiased feature, and push it away from the bias feature (D-VQA's Eq. 7).
 
-    All three are [B, d]. The loss is mean softplus((cos(joint, bias) − cos(joint, debiased)) / temperature). Nothing is
-    detached. A row of zeros, which a ReLU can give, has cosine 0 with everything and passes no gradient.
+    All three features are `[B, d]`, and none is detached. The loss is the batch mean of
+    `softplus((cos(joint, bias) − cos(joint, debiased)) / temperature)`. A row of zeros, which a ReLU can produce, has a
+    cosine of 0 with everything and passes no gradient.
 
-    >>> x, y = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 1.0]])
-    >>> contrastive_loss(x, x, y)
-    tensor(0.3133)
+    Examples:
+        >>> x, y = torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 1.0]])
+        >>> contrastive_loss(x, x, y)
+        tensor(0.3133)
     """
     _check_same_shape(joint=joint, debiased=debiased, bias=bias)
     _checks.number("temperature", temperature)

@@ -35,19 +35,32 @@ def negative_batches(
     question_ids: Tensor | None = None,
     known_answers: KnownAnswers | None = None,
 ) -> Negatives:
-    """Mismatch the images and questions of `batch`, the keyword arguments of `model`. The batch is not changed.
+    """Build two mismatched copies of a batch, one with swapped images and one with swapped questions.
 
-    Returns `.image` and `.question`, each with `batch`, `partner` [B] and `valid` [B]. In `.image`, row i has the image
-    of row partner[i], drawn from the rows with another image. In `.question` it has the question of a row with another
-    question and another image (a second question about its own image would be a true pair). Features, boxes and masks
-    move together. Images and questions are compared by content; pass `image_ids` [B] if augmentation makes copies of
-    one image differ. With `known_answers`, the batch needs its labels.
+    The result has the fields `image` and `question`. Each holds the new `batch`, the index `partner`, `[B]`, of the row
+    from which each row took its image or question, and `valid`, `[B]`, which is False where no partner was available.
 
-    >>> from cibext.dvqa import UpDn
-    >>> model = UpDn(vocab_size=9, num_answers=2, visual_dim=4, hidden_dim=4)
-    >>> batch = {"input_ids": torch.tensor([[1, 2], [3, 4]]), "visual_feats": torch.randn(2, 5, 4)}
-    >>> negative_batches(model, batch).question.batch["input_ids"].tolist()
-    [[3, 4], [1, 2]]
+    In `image`, the partner is drawn from the rows with a different image. In `question`, it is drawn from the rows with
+    both a different question and a different image, since another question about the same image would make a true pair.
+    An image's features, boxes and masks move together.
+
+    Args:
+        model: The model that the batch is for. It is not run.
+        batch: The model's keyword arguments. They are not modified.
+        image_ids: Integers, `[B]`, that identify the images. By default, images are compared by content, so pass these
+            if augmentation makes copies of one image differ.
+        generator: The random generator that draws the partners.
+        adapter: Says which inputs are the image and which the question. The default is `adapter_for(model)`.
+        question_ids: Integers, `[B]`, that identify the questions. By default, questions are compared by content.
+        known_answers: If given, partners that are known to have the row's answer are excluded. The batch must then
+            include its labels.
+
+    Examples:
+        >>> from cibext.dvqa import UpDn
+        >>> model = UpDn(vocab_size=9, num_answers=2, visual_dim=4, hidden_dim=4)
+        >>> batch = {"input_ids": torch.tensor([[1, 2], [3, 4]]), "visual_feats": torch.randn(2, 5, 4)}
+        >>> negative_batches(model, batch).question.batch["input_ids"].tolist()
+        [[3, 4], [1, 2]]
     """
     adapter, targets = adapter_for(model) if adapter is None else adapter, None
     if known_answers is not None:

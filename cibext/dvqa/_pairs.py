@@ -7,14 +7,18 @@ from .. import _checks
 
 
 def negative_indices(keys: Tensor, *, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-    """Draw for each row a partner with a different key, uniformly and independently.
+    """For each row, draw another row that has a different key, uniformly and independently.
 
-    `keys` is a [B] integer tensor: image ids, question hashes or `arange(B)`. Returns `index` and `valid`, both [B],
-    with keys[index[i]] != keys[i] wherever valid[i]. Where no such row exists, valid[i] is False and index[i] is i.
-    `generator` may be on any device.
+    It returns `index` and `valid`, both `[B]`. Wherever `valid[i]` is True, `keys[index[i]] != keys[i]`. If row i has
+    no such partner, `valid[i]` is False and `index[i]` is i.
 
-    >>> negative_indices(torch.tensor([7, 9]))
-    (tensor([1, 0]), tensor([True, True]))
+    Args:
+        keys: Integers, `[B]`, such as image ids, question hashes or `arange(B)`.
+        generator: The random generator, which may be on any device.
+
+    Examples:
+        >>> negative_indices(torch.tensor([7, 9]))
+        (tensor([1, 0]), tensor([True, True]))
     """
     _checks.integers("keys", keys)
     keys = keys.long().contiguous()

@@ -18,19 +18,30 @@ def add_sample_loss(
     question_negative_weight: float = 0.7,
     adapter: Adapter | None = None,
 ) -> None:
-    """Make a `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`, add D-VQA's sample loss to its own.
+    """Make a `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`, add D-VQA's sample loss to its loss.
 
-    The model, BLIP or a decoder VLM, stays as it is, so saving and LoRA work as usual, with or without CIB. Each step
-    gains the weighted `sample`, averaged over its batches. Each training log gains `dvqa/negative_image`,
-    `dvqa/negative_question` and `dvqa/sample`, all unweighted. The other arguments are those of `DVQA`.
+    The model must be generative: BLIP or a decoder VLM. It is not wrapped or changed, so saving and LoRA work as usual,
+    with or without CIB. Each optimiser step adds the weighted sample loss, averaged over that step's batches. Each
+    training log gains `dvqa/negative_image`, `dvqa/negative_question` and `dvqa/sample`, none of them multiplied by
+    `sample_weight`.
 
     Args:
-        tau: the number of epochs before the sample loss starts.
-        answer_aware: never pair a row with an image or a question that has its answer in the training set. This
-            collates the training set once, before the first step.
-        sample_weight: by default 1 over the mean number of supervised tokens a row, which keeps a right answer likely.
+        trainer: The Trainer.
+        tau: The number of epochs before the sample loss starts.
+        answer_aware: If True, a sample is never paired with an image or a question that has the same answer somewhere
+            in the training set. This collates the whole training set once, before the first step.
+        hinge: As in `DVQA`.
+        image_negatives: As in `DVQA`.
+        question_negatives: As in `DVQA`.
+        sample_weight: The weight of the sample loss. The default is 1 over the mean number of supervised tokens per
+            sample, at which a right answer stays likely. A much larger weight harms the model.
+        question_negative_weight: As in `DVQA`.
+        adapter: As in `DVQA`. If CIB is attached, the default is its adapter.
 
-    Example: `cibext.dvqa.add_sample_loss(trainer, tau=1, answer_aware=True)`.
+    Examples:
+        ```python
+        cibext.dvqa.add_sample_loss(trainer, tau=1, answer_aware=True)
+        ```
     """
     from .._trainer import add_sample
 

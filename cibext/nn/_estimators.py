@@ -34,16 +34,20 @@ class _UpperBound(Density, Estimator):
         self.x_dim, self.y_dim = x_dim, y_dim
 
     def get_mu_logvar(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and log-variance of q(y | x), both `[N, y_dim]`, for `x` of shape `[N, x_dim]`."""
+        """Return the mean and log-variance of q(y | x), both `[N, y_dim]`, for `x` of shape `[N, x_dim]`."""
         _checks.rows("x", x, "N", self.x_dim, "x_dim")
         with no_autocast(x):
             return self._predict(x, None, frozen=False)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:  # type: ignore[override]
-        """The bound, in nats, for `x` `[N, x_dim]`, `y` `[N, y_dim]` and `mask` `[N]` (nonzero = real).
+        """Compute the bound, in nats. Its gradient reaches `x` and `y`, but never this module's weights.
 
-        Its gradient reaches `x` and `y`, never this module's weights. `reduction="rows"` gives each row's share, `[N]`,
-        whose mean over the real rows is the bound.
+        Args:
+            x: Samples of the first variable, `[N, x_dim]`.
+            y: The corresponding samples of the second, `[N, y_dim]`.
+            mask: `[N]`, nonzero for a real row and 0 for padding.
+            reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the
+                real rows is the bound.
         """
         _checks.reduction(reduction)
         mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
@@ -51,49 +55,56 @@ class _UpperBound(Density, Estimator):
             return self._bound(y, *self._predict(x, mask, frozen=True), mask, reduction=reduction)
 
     def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """mean_i Σ_d [−(y − mu)² / exp(logvar) − logvar]: twice the log-likelihood, without its constant.
+        """Return twice the mean log-likelihood of `y` under q(y | x), without its constant term.
 
-        Its gradient reaches this module's weights, never `x` or `y`.
+        That is `mean_i Σ_d [−(y − mu)² / exp(logvar) − logvar]`. Its gradient reaches this module's weights, but never
+        `x` or `y`.
         """
         mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         with no_autocast(x):
             return -2 * negative_log_likelihood(y, *self._predict(x.detach(), mask, frozen=False), mask)
 
     def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Minus `loglikeli`. Minimise it to fit q(y | x)."""
+        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
         return -self.loglikeli(x, y, mask)
 
 
 class CLUB(_UpperBound):
-    """The CLUB upper bound, (1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)], with a learned Gaussian q.
+    """The CLUB upper bound on the mutual information between x and y, with a learned Gaussian density q(y | x).
 
-    It equals the CLUB authors' class in value, `learning_loss` and the gradients of `x` and `y`. `CLUBSample` is
-    another name for it: all pairs cost no more than that class's draw of them, and give its expectation.
+    The bound is `(1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)]` over the n rows of a batch. It holds only if q
+    fits the data, so keep minimising `learning_loss` while you train.
+
+    The value, `learning_loss` and the gradients of `x` and `y` equal those of the class in the CLUB authors' code.
+    `CLUBSample` is an alias. The authors' class of that name samples its negative pairs, but here using all pairs costs
+    no more, and gives the expectation of the sampled value.
 
     Args:
-        x_dim: Width of `x`.
-        y_dim: Width of `y`.
-        hidden_size: The networks for q's mean and log-variance have half this many hidden units each.
-        logvar_range: Limits of q's log-variance. They must hold the log-variance of `y` given `x`. A range that
-            excludes 0 also scales the mean network's output, by the standard deviation at its end nearer to 0.
+        x_dim: The width of `x`.
+        y_dim: The width of `y`.
+        hidden_size: The total number of hidden units. The networks for q's mean and log-variance have half each.
+        logvar_range: The limits of q's log-variance, which must include the true log-variance of `y` given `x`. If the
+            range excludes 0, the mean network's output is also scaled by the standard deviation at the limit nearer to
+            0.
 
-    Example:
+    Examples:
         >>> club = cibext.nn.CLUB(x_dim=6, y_dim=5, hidden_size=16)
         >>> x, y = torch.randn(64, 6), torch.randn(64, 5, requires_grad=True)
-        >>> club.learning_loss(x, y).backward()  # trains q alone
-        >>> club(x, y).backward()  # trains what made x and y alone
+        >>> club.learning_loss(x, y).backward()  # trains only q
+        >>> club(x, y).backward()  # trains only the model that produced x and y
     """
 
     _bound = staticmethod(ops.club)
 
 
 class L1Out(_UpperBound):
-    """The leave-one-out upper bound, mean_i [log q(y_i | x_i) − log mean_{j≠i} q(y_i | x_j)].
+    """The leave-one-out upper bound, `mean_i [log q(y_i | x_i) − log mean_{j≠i} q(y_i | x_j)]`.
 
-    The arguments are those of `CLUB`. `L1OutUB` is another name for it, but the value differs from that of the CLUB
-    authors' class, which adds its diagonal mask along a third axis, leaves no true pair out, and so returns CLUB.
+    The density q and the arguments are as in `CLUB`. `L1OutUB` is an alias, but the value differs from that of the CLUB
+    authors' class of that name. Theirs adds its diagonal mask along a third axis, so it leaves out no true pair and
+    returns the CLUB value.
 
-    Example:
+    Examples:
         >>> cibext.nn.L1Out(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
         torch.Size([])
     """
@@ -149,38 +160,46 @@ class _LowerBound(Estimator):
             return lower_bound(scores, self._bound, mask, self.score_cap, getattr(self, "average", None), reduction)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
-        """The bound, in nats, for `x` `[N, x_dim]`, `y` `[N, y_dim]` and `mask` `[N]` (nonzero = real).
+        """Compute the bound, in nats. Its gradient reaches `x`, `y` and the critic, so maximising it trains all three.
 
-        Its gradient reaches `x`, `y` and the critic, so maximising it trains all three. `reduction="rows"` gives each
-        row's share, `[N]`, whose mean over the real rows is the bound.
+        Args:
+            x: Samples of the first variable, `[N, x_dim]`.
+            y: The corresponding samples of the second, `[N, y_dim]`.
+            mask: `[N]`, nonzero for a real row and 0 for padding.
+            reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the
+                real rows is the bound.
         """
         _checks.reduction(reduction)
         return self._estimate(x, y, check_pairs(x, y, mask, self.x_dim, self.y_dim), reduction)
 
     def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Minus the bound. Its gradient reaches the critic, never `x` or `y`."""
+        """Return the negative of the bound. Its gradient reaches the critic, but never `x` or `y`."""
         mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         return -self._estimate(x.detach(), y.detach(), mask)
 
 
 class NWJ(_LowerBound):
-    """The NWJ lower bound, mean_i S_ii − mean_{i≠j} exp(S_ij − 1). S_ij is the critic's score of (x_i, y_j).
+    """The NWJ lower bound on the mutual information between x and y, `mean_i S_ii − mean_{i≠j} exp(S_ij − 1)`.
 
-    For a trained critic it is higher than the CLUB authors' class, which counts the n true pairs among the negatives.
+    `S_ij` is the score that the critic, a small network inside this module, gives to the pair `(x_i, y_j)`. With a
+    trained critic, the value is higher than that of the CLUB authors' class, which counts the true pairs among the
+    negatives (the pairs with i ≠ j).
 
     Args:
-        x_dim: Width of `x`.
-        y_dim: Width of `y`.
-        hidden_size: Hidden units of the critic.
-        score_cap: Scores become `cap * tanh(score / cap)`, so that exp cannot overflow; `None` for no cap.
-        critic: `"concat"` is a two-layer network on the joined pair. `"dot"` is the product of two two-layer networks,
-            one for each side, and `"bilinear"` a bilinear form; both suit many rows. A module of your own takes `x`
-            and `y`, and returns the scores of all pairs, `[N, N]`.
+        x_dim: The width of `x`.
+        y_dim: The width of `y`.
+        hidden_size: The number of hidden units in the critic.
+        score_cap: If given, scores become `score_cap * tanh(score / score_cap)`, so that their exponential cannot
+            overflow.
+        critic: How a pair is scored. `"concat"` is a two-layer network on the concatenated pair. `"dot"` is the dot
+            product of two two-layer networks, one for each variable, and `"bilinear"` is a bilinear form; both suit
+            large batches. You may also pass a module that takes `x` and `y` and returns the scores of all pairs,
+            `[N, N]`.
 
-    Example:
+    Examples:
         >>> nwj = cibext.nn.NWJ(x_dim=6, y_dim=5, hidden_size=16)
         >>> x, y = torch.randn(64, 6), torch.randn(64, 5)
-        >>> nwj.learning_loss(x, y).backward()  # trains the critic alone
+        >>> nwj.learning_loss(x, y).backward()  # trains only the critic
         >>> estimate = nwj(x, y)
     """
 
@@ -188,12 +207,12 @@ class NWJ(_LowerBound):
 
 
 class InfoNCE(_LowerBound):
-    """The InfoNCE lower bound, mean_i [S_ii − logsumexp_j S_ij] + log n, which never exceeds log n.
+    """The InfoNCE lower bound, `mean_i [S_ii − logsumexp_j S_ij] + log n`, which never exceeds log n for n rows.
 
-    S and the arguments are those of `NWJ`. The CLUB authors' class passes scores through softplus and normalises over
-    x. Here they are raw and normalised over y, so refit a critic that was trained there.
+    S and the arguments are as in `NWJ`. The CLUB authors' class passes the scores through softplus and normalises over
+    x. This class uses the raw scores and normalises over y, so refit a critic that was trained with theirs.
 
-    Example:
+    Examples:
         >>> bool(cibext.nn.InfoNCE(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)) < math.log(64))
         True
     """
@@ -202,13 +221,15 @@ class InfoNCE(_LowerBound):
 
 
 class MINE(_LowerBound):
-    """The MINE estimate, mean_i S_ii − log mean_{i≠j} exp S_ij. S and the arguments are those of `NWJ`.
+    """The MINE estimate of mutual information, `mean_i S_ii − log mean_{i≠j} exp S_ij`.
 
-    In training mode each call updates a moving average of the second mean, at rate 0.01, which corrects the gradient's
-    bias and leaves the value as it is. Unlike the CLUB authors' class it takes all false pairs, not one random draw,
-    and sums in log space, so it is less noisy and stays finite.
+    S and the arguments are as in `NWJ`. In training mode, each call updates a moving average of `mean_{i≠j} exp S_ij`
+    at a rate of 0.01. The average corrects the gradient's bias, and does not change the value.
 
-    Example:
+    Unlike the CLUB authors' class, this one uses all negative pairs rather than one random draw, and sums in log space.
+    It is therefore less noisy, and stays finite.
+
+    Examples:
         >>> mine = cibext.nn.MINE(6, 5, 16)
         >>> mine.learning_loss(torch.randn(64, 6), torch.randn(64, 5)).backward()
     """
@@ -217,12 +238,12 @@ class MINE(_LowerBound):
 
 
 class JSD(_LowerBound):
-    """log 4 − mean_i softplus(−S_ii) − mean_{i≠j} softplus(S_ij). S and the arguments are those of `NWJ`.
+    """The Jensen-Shannon bound, `log 4 − mean_i softplus(−S_ii) − mean_{i≠j} softplus(S_ij)`.
 
-    This bounds twice the Jensen-Shannon divergence between true and false pairs, so it never exceeds log 4. It rises
-    with the mutual information but is no estimate of it.
+    S and the arguments are as in `NWJ`. The value is a lower bound on twice the Jensen-Shannon divergence between true
+    and negative pairs, so it never exceeds log 4. It rises with the mutual information, but does not estimate it.
 
-    Example:
+    Examples:
         >>> bool(cibext.nn.JSD(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)) < math.log(4))
         True
     """

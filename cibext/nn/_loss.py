@@ -21,7 +21,15 @@ from ._pairing import fold, match, split_gaussian
 
 
 class CIBOutput(NamedTuple):
-    """The regulariser and its four terms: scalars, the terms in nats and not scaled by beta."""
+    """The result of `CIBLoss`: five scalars. The four terms are in nats, and are not multiplied by beta.
+
+    Attributes:
+        loss: The regulariser, already multiplied by beta. Add it to the task loss.
+        upper_v: An upper bound on the information that the visual tokens keep of the image.
+        upper_l: An upper bound on the information that the text tokens keep of the question.
+        lower_vl: A lower bound on the information that the visual and text tokens share.
+        skl: The symmetric KL divergence between the densities of the visual and text tokens.
+    """
 
     loss: Tensor
     upper_v: Tensor
@@ -61,64 +69,75 @@ def _warn_of_one_token(term: str) -> None:
 
 
 class CIBLoss(Estimator):
-    """The CIB regulariser of Jiang, Liu and Zheng: `loss = beta * (upper_v + upper_l - lower_vl + skl)`.
+    """The Correlation Information Bottleneck regulariser of Jiang, Liu and Zheng, on visual and text tokens.
 
-    `upper_v` and `upper_l` bound from above what each modality's tokens keep of their input, `lower_vl` bounds
-    from below what the two share, and `skl` is the symmetric KL divergence between their densities. The module holds
-    the critic behind `lower_vl`: optimise it through `cibext.param_groups`.
+    It computes `loss = beta * (upper_v + upper_l - lower_vl + skl)`. `upper_v` and `upper_l` are upper bounds on the
+    information that the visual and the text tokens keep of their input. `lower_vl` is a lower bound on the information
+    that these two *sides* share, and `skl` is the symmetric KL divergence between their densities. The module holds the
+    *critic*, a small network that `lower_vl` needs. Build your optimiser from `cibext.param_groups` so that the critic
+    learns.
 
-    Each option is an attribute, and may be set between steps unless the change needs other weights, which raises.
-    Neither the options nor beta are in the state dict: build the module with the same arguments before loading one.
+    Each option is also an attribute, which you may set between steps. A change that would need different weights raises
+    an error. Neither the options nor beta are in the state dict, so build the module with the same arguments before you
+    load one.
 
-    A sample with no real token on one side counts only in the other side's upper bound. `l1out` needs two real tokens
-    in a group, and the critic two real pairs. A term with nothing to count is 0, with zero gradients.
+    A sample whose tokens on one side are all padding counts only in the other side's upper bound. `"l1out"` needs two
+    unpadded tokens to compare, and the critic needs two pairs. A term with nothing to compute from is 0, with zero
+    gradients.
 
-    Tokens may be float16, bfloat16, float32 or float64, and the two sides may differ. Terms are summed in float32 or
-    wider. The module's own layers ignore autocast, because gradients scaled by beta can underflow float16. Casting a
-    model around the module to half precision leaves the module in float32, where its small updates do not round away.
-    Only a cast of the module itself narrows it.
+    Tokens may be float16, bfloat16, float32 or float64, and the two sides may differ in dtype. Terms are summed in
+    float32 or wider. The module's own layers ignore autocast, because gradients scaled by beta can underflow in
+    float16. If you cast a model that contains this module to half precision, the module stays in float32, so that its
+    small updates are not rounded away. Only a cast of the module itself lowers its precision.
 
     Args:
-        visual_dim: Width of the visual tokens.
-        text_dim: Width of the text tokens; `visual_dim` by default.
-        beta: Weight of the regulariser. At 0 the terms are still computed, but the critic does not learn.
+        visual_dim: The width of the visual tokens.
+        text_dim: The width of the text tokens. The default is `visual_dim`.
+        beta: The weight of the regulariser. At 0 the terms are still computed, but the critic does not learn.
+        upper: The estimator of the upper bounds, `"club"` or `"l1out"`.
+        lower: The estimator of the lower bound: `"nwj"`, `"infonce"`, `"mine"` (with the moving average of
+            `cibext.nn.MINE`) or `"jsd"`.
+        terms: Which terms make up the loss. `"full"` uses all four, `"compression"` uses `1.5 * (upper_v + upper_l)`,
+            `"alignment"` uses `skl - lower_vl`, and `"no_lower"` uses all but `lower_vl`. A term that is left out has
+            no parameters and is reported as 0. Setting an option that affects only such a term is an error.
+        scope: Whether the upper bounds compare tokens within each `"sample"`, or across the whole `"batch"`.
+        pairing: What the critic and `skl` compare. With `"pooled"`, the critic reads each sample's mean visual token
+            and mean text token. `"matched"` pairs each token with the most similar token of the other side, and reads
+            the two halves of a token as a mean and a standard deviation.
+        density: The density p(t | x) of a token t given its input x. `"unit"` is a Gaussian of unit variance centred on
+            the token. `"learned"` is predicted from `x_v` and `x_l` by small networks, whose negative log-likelihood,
+            times beta, is then part of `loss`.
+        normalize: Whether to layer-normalise the tokens first, without learned parameters.
+        hidden_dim: The hidden width of the critic and of the density networks.
+        score_cap: The critic's scores become `score_cap * tanh(score / score_cap)`, so that their exponential cannot
+            overflow. It must be from 1e-12 to 1e12, or None for no cap.
+        gather: Whether, in training mode, the critic takes its negatives (mismatched pairs) from all ranks of the
+            default process group, if there is one. Every rank must then call the loss equally often. After DDP's
+            averaging, the gradient of `lower_vl` equals that of one process on the combined batch, even if the ranks'
+            batches differ in size or one is empty. The other terms remain means over each rank's own batch. The ranks
+            exchange their batch sizes, which needs host synchronisation, so this option does not suit CUDA graphs or
+            `torch.compile(fullgraph=True)`.
+        min_std: The smallest standard deviation under `pairing="matched"`.
+        visual_input_dim: The width of `x_v` under `density="learned"`. The default is `visual_dim`.
+        text_input_dim: The width of `x_l` under `density="learned"`. The default is `text_dim`.
+        logvar_range: The lower and upper limits of the log-variance under `density="learned"`.
+        critic_embed: Whether each side's mean token passes through a d-to-d linear layer before the critic, as in the
+            paper (d is the tokens' width). No nonlinearity follows that layer, so with False the critic can learn the
+            same scores with 2·d² fewer parameters. The two settings train differently, and cannot load each other's
+            state dicts.
         visual_weight: A factor on `upper_v` in `loss`. The reported terms stay unweighted.
-        text_weight: A factor on `upper_l` in `loss`. `skl` holds half of each side's variance whatever these are, so
-            use `terms="compression", text_weight=0` to act on the visual side alone.
-        upper: `"club"` or `"l1out"`.
-        lower: `"nwj"`, `"infonce"`, `"mine"` (with the moving average of `cibext.nn.MINE`) or `"jsd"`.
-        terms: `"full"`; `"compression"`, 1.5·(upper_v + upper_l); `"alignment"`, skl − lower_vl; or `"no_lower"`.
-            A term left out has no parameters and reads 0, and an option for how to compute it is an error.
-        scope: The upper bounds compare tokens within each `"sample"`, or across the `"batch"`.
-        pairing: `"pooled"` gives the critic each sample's mean tokens. `"matched"` pairs each token with its nearest
-            in the other modality and reads its halves as a mean and a standard deviation.
-        density: p(t | x) is a `"unit"` Gaussian on the token, or is `"learned"` from `x_v` and `x_l`; the fit's
-            negative log-likelihood, times beta, is then part of `loss`.
-        normalize: Layer-normalise the tokens first, without parameters.
-        queue: The mean text tokens of this many earlier samples are further negatives, scored by today's critic. Use
-            it where a batch has few samples: without it, `lower_vl` is 0 at one. Their drift, a straight line over
-            time, is taken out, so that the critic gains little from their age. The queue is in the state dict.
-            Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
-        critic: How a pair is scored. `"concat"` is the paper's two-layer network on the joined pair. `"dot"` is the
-            product of two two-layer networks, one for each side, and `"bilinear"` a bilinear form; both suit many
-            rows. A module of your own takes `[N, visual_dim]` and `[M, text_dim]`, and returns all scores, `[N, M]`.
-            The attribute `critic` is the module that holds it.
-        hidden_dim: Width of the critic and of the density networks.
-        critic_embed: Pass each side's mean token through a d-to-d linear layer before the critic, as the paper does.
-            No nonlinearity follows it, so `False` leaves the critic able to learn the same scores, with 2·d² fewer
-            parameters. The two settings train along different paths, and do not load each other's state dicts.
-        score_cap: Scores become `cap * tanh(score / cap)`. The cap is from 1e-12 to 1e12, or `None`.
-        gather: In training mode, take the critic's negatives from all ranks of the default process group, if
-            there is one. Every rank must call the loss equally often. After DDP's averaging, the gradient of `lower_vl`
-            equals that of one process on the joined batch, even if the ranks' batches differ in size or one is empty.
-            The other terms stay means over each rank's own batch. The ranks exchange their batch sizes, which waits for
-            the device, so this option does not suit CUDA graphs or `torch.compile(fullgraph=True)`.
-        min_std: The least standard deviation under `pairing="matched"`.
-        visual_input_dim: Width of `x_v` under `density="learned"`; `visual_dim` by default.
-        text_input_dim: Width of `x_l` under `density="learned"`; `text_dim` by default.
-        logvar_range: Limits of the log-variance under `density="learned"`.
+        text_weight: A factor on `upper_l` in `loss`. `skl` includes half of each side's token variance whatever these
+            two factors are. To act on the visual side alone, use `terms="compression", text_weight=0`.
+        critic: How a pair is scored. `"concat"` is the paper's two-layer network on the concatenated pair. `"dot"` is
+            the dot product of two two-layer networks, one for each side, and `"bilinear"` is a bilinear form; both suit
+            large batches. You may also pass a module that takes `[N, visual_dim]` and `[M, text_dim]` and returns the
+            scores of all pairs, `[N, M]`. The attribute `critic` is a wrapper module that holds the chosen network.
+        queue: The number of earlier samples whose mean text tokens serve as extra negatives, scored by the current
+            critic. Use it for small batches: without it, `lower_vl` is 0 at a batch size of one. The entries' linear
+            drift over time is removed, so that the critic gains little by recognising their age. The queue is in the
+            state dict. Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
 
-    Example:
+    Examples:
         >>> cib = cibext.CIBLoss(visual_dim=64, beta=1e-4)
         >>> t_v, t_l = torch.randn(8, 36, 64, requires_grad=True), torch.randn(8, 20, 64, requires_grad=True)
         >>> out = cib(t_v, t_l, mask_l=torch.arange(20).expand(8, 20) < 9)
@@ -230,25 +249,28 @@ class CIBLoss(Estimator):
     ) -> CIBOutput:
         """Compute the regulariser for one batch.
 
-        Where one sequence holds both sides, as in a decoder VLM, pass the same tensor twice with two masks. It is then
-        read once and gets one gradient.
+        If one sequence holds both sides, as in a decoder VLM, pass the same tensor twice with two masks. It is then
+        read only once, and gets a single gradient.
 
-        Under `upper="l1out"`, `scope="batch"`, `pairing="matched"`, `density="learned"` or unequal widths, `normalize`
-        is a separate pass by torch, and packed rows are padded again, which waits for the device. `normalize` is also
-        separate for widths above 8,192 (2,048 for float64 tokens).
+        Some settings take a slower path: `upper="l1out"`, `scope="batch"`, `pairing="matched"`, `density="learned"` and
+        unequal widths. With these, `normalize` runs as a separate PyTorch pass, and packed samples are first unpacked
+        into a padded batch, which needs host synchronisation. `normalize` is also a separate pass for widths above
+        8,192 (2,048 for float64 tokens).
 
         Args:
-            t_v: Visual tokens, `[B, K, visual_dim]`.
-            t_l: Text tokens, `[B, L, text_dim]`.
-            mask_v: `[B, K]`, bool or integer, nonzero = real. Padding may hold anything, NaN included.
-            mask_l: `[B, L]`, likewise.
-            x_v: Under `density="learned"`, the input behind each visual token, `[B, K, visual_input_dim]`.
-            x_l: Likewise, `[B, L, text_input_dim]`.
-            cu_seqlens: For packed rows, `[samples + 1]`, int32 or int64, starting at 0. With the rows laid end to end,
-                sample i has the positions from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`, on both sides, so K = L.
-                Positions after the last boundary are padding, and a repeated boundary adds an empty sample, which
-                counts nowhere. Boundaries that do not start at 0, that fall, or that pass the end raise on the CPU. On
-                a GPU, which is not waited for, they make the terms NaN.
+            t_v: The visual tokens, `[B, K, visual_dim]`.
+            t_l: The text tokens, `[B, L, text_dim]`.
+            mask_v: `[B, K]`, boolean or integer, nonzero for a real visual token and 0 for padding. Padding may hold
+                any value, including NaN.
+            mask_l: `[B, L]`, likewise for the text tokens.
+            x_v: Under `density="learned"`, the input that produced each visual token, `[B, K, visual_input_dim]`.
+            x_l: Likewise for the text tokens, `[B, L, text_input_dim]`.
+            cu_seqlens: The boundaries of packed samples, `[samples + 1]`, int32 or int64, starting at 0. With the
+                batch's rows laid end to end, sample i has the positions from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`
+                on both sides, so K must equal L. Positions after the last boundary are padding. A repeated boundary
+                adds an empty sample, which is ignored. On the CPU, boundaries that do not start at 0, that decrease or
+                that pass the end raise an error. On a GPU, where that check would need host synchronisation, they make
+                the terms NaN instead.
         """
         _checks.rows("t_v", t_v, "BK", self.visual_dim, "visual_dim")
         _checks.rows("t_l", t_l, "BL", self.text_dim, "text_dim")

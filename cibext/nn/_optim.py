@@ -32,22 +32,24 @@ def estimator_parameters(model: nn.Module) -> list[nn.Parameter]:
 def param_groups(
     model: nn.Module | Iterable[nn.Module], lr: float, *, estimator_lr: float | None = None
 ) -> list[dict[str, Any]]:
-    """Groups for an Adam-like optimiser that hold every trainable parameter of `model` once.
+    """Build parameter groups for an Adam-like optimiser, with settings under which CIB's critic can learn.
 
-    The first group is the backbone, at `lr` and with the optimiser's other defaults. The second is every `CIBLoss`
-    and `cibext.nn` estimator inside `model`, at ten times `lr`, with epsilon 1e-12 and no weight decay. An empty
-    group is left out.
+    The critic starts untrained, and its gradients are scaled by beta, which brings them down to about Adam's usual
+    epsilon. With the rest of the model's settings it would hardly move, so it gets a group of its own:
 
-    The critic starts untrained, and its gradients are scaled by beta, which puts them near Adam's usual epsilon: at a
-    backbone's settings it hardly moves. Adam and its relatives ignore a gradient's scale. Under SGD, divide
-    `estimator_lr` by beta.
+    1. The first group is the backbone (all that is not in the second), at `lr` and with the optimiser's other defaults.
+    2. The second is every `CIBLoss` and `cibext.nn` estimator inside `model`, at ten times `lr`, with an epsilon of
+    1e-12 and no weight decay.
+
+    Every trainable parameter appears exactly once, and an empty group is left out. These settings rely on the optimiser
+    ignoring a gradient's scale, as Adam and its relatives do. Under SGD, divide `estimator_lr` by beta.
 
     Args:
-        model: A module, or several, such as `[model, cib]`. After `attach`, the model alone holds both.
+        model: A module, or several, such as `[model, cib]`. After `attach`, the model already contains the loss.
         lr: The backbone's learning rate.
-        estimator_lr: Replaces the estimators' `10 * lr`.
+        estimator_lr: The learning rate of the second group, in place of `10 * lr`.
 
-    Example:
+    Examples:
         >>> model, cib = torch.nn.Linear(8, 8), cibext.CIBLoss(8)
         >>> optimizer = torch.optim.AdamW(cibext.param_groups([model, cib], lr=2e-5), weight_decay=0.01)
         >>> [group["weight_decay"] for group in optimizer.param_groups]

@@ -18,11 +18,16 @@ def _network(inputs: int, hidden_size: int | None, outputs: int) -> nn.Module:
 
 
 class CLUBMean(Estimator):
-    """`CLUB` with q(y | x) of unit variance. Without `hidden_size`, q's mean is linear in x.
+    """`CLUB` with a density q(y | x) of unit variance, so that only its mean is learned.
 
     Its value equals that of the CLUB authors' class.
 
-    Example:
+    Args:
+        x_dim: The width of `x`.
+        y_dim: The width of `y`.
+        hidden_size: The number of hidden units in the network for q's mean. With None, the mean is linear in x.
+
+    Examples:
         >>> cibext.nn.CLUBMean(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
         torch.Size([])
     """
@@ -33,9 +38,9 @@ class CLUBMean(Estimator):
         self.p_mu = _network(self.x_dim, hidden_size, self.y_dim)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
-        """The bound, in nats, or with `reduction="rows"` each row's share of it.
+        """Compute the bound, in nats. Its gradient reaches `x` and `y`, but never this module's weights.
 
-        Its gradient reaches `x` and `y`, never this module's weights.
+        The arguments are as in `CLUB.forward`.
         """
         _checks.reduction(reduction)
         mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
@@ -45,30 +50,33 @@ class CLUBMean(Estimator):
             )
 
     def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """mean_i −‖y_i − mu_i‖². Its gradient reaches this module's weights, never `x` or `y`."""
+        """Return `mean_i −‖y_i − mu_i‖²`. Its gradient reaches this module's weights, but never `x` or `y`."""
         mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
         with no_autocast(x):
             mu = run_layers(self.p_mu, zero_padding(x.detach(), mask), frozen=False)
             return -masked_mean((zero_padding(y.detach(), mask) - mu).square().sum(-1), mask)
 
     def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Minus `loglikeli`. Minimise it to fit q(y | x)."""
+        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
         return -self.loglikeli(x, y, mask)
 
 
 class CLUBForCategorical(Estimator):
-    """CLUB between vectors and class labels, (1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)], in O(n·classes).
+    """The CLUB upper bound on the mutual information between vectors x and class labels y.
+
+    The bound is `(1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)]`, where q is a learned classifier. It takes time
+    proportional to the n rows times the number of classes.
 
     Args:
-        input_dim: Width of the vectors.
+        input_dim: The width of the vectors.
         label_num: The number of classes.
-        hidden_size: Hidden units of the classifier q; it is linear by default.
+        hidden_size: The number of hidden units in the classifier. With None, it is linear.
 
-    Example:
+    Examples:
         >>> club = cibext.nn.CLUBForCategorical(input_dim=6, label_num=3)
         >>> x, y = torch.randn(64, 6, requires_grad=True), torch.randint(3, (64,))
-        >>> club.learning_loss(x, y).backward()  # trains q alone
-        >>> club(x, y).backward()  # trains what made x alone
+        >>> club.learning_loss(x, y).backward()  # trains only q
+        >>> club(x, y).backward()  # trains only the model that produced x
     """
 
     def __init__(self, input_dim: int, label_num: int, hidden_size: int | None = None) -> None:
@@ -77,9 +85,13 @@ class CLUBForCategorical(Estimator):
         self.variational_net = _network(self.input_dim, hidden_size, self.label_num)
 
     def forward(self, inputs: Tensor, labels: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
-        """The bound, in nats, for `inputs` `[N, input_dim]`, integer `labels` `[N]` and `mask` `[N]` (nonzero = real).
+        """Compute the bound, in nats. Its gradient reaches `inputs`, but never this module's weights.
 
-        Its gradient reaches `inputs`, never this module's weights. `reduction="rows"` gives each row's share, `[N]`.
+        Args:
+            inputs: The vectors, `[N, input_dim]`.
+            labels: Their classes, as integers, `[N]`.
+            mask: `[N]`, nonzero for a real row and 0 for padding.
+            reduction: `"mean"` returns the bound, and `"rows"` returns each row's contribution to it, `[N]`.
         """
         _checks.reduction(reduction)
         labels, real = self._checked(inputs, labels, mask)
@@ -92,14 +104,14 @@ class CLUBForCategorical(Estimator):
             return rows.where(real, 0) if reduction == "rows" else masked_mean(rows, real)
 
     def loglikeli(self, inputs: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
-        """mean_i log q(y_i | x_i). Its gradient reaches this module's weights, never `inputs`."""
+        """Return `mean_i log q(y_i | x_i)`. Its gradient reaches this module's weights, but never `inputs`."""
         labels, real = self._checked(inputs, labels, mask)
         with no_autocast(inputs):
             logits = run_layers(self.variational_net, zero_padding(inputs.detach(), real), frozen=False)
             return -masked_mean(F.cross_entropy(logits, labels, reduction="none"), real)
 
     def learning_loss(self, inputs: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Minus `loglikeli`. Minimise it to fit q(y | x)."""
+        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
         return -self.loglikeli(inputs, labels, mask)
 
     def _checked(self, inputs: Tensor, labels: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

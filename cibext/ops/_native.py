@@ -35,15 +35,20 @@ _emulator: ModuleType | None = None
 
 
 def build_info() -> dict[str, Any]:
-    """What was built and what is in use.
+    """Report how the native extension was built, and which CPU instruction set it is using.
 
-    `cuda_archs` lists the GPU architectures, as in TORCH_CUDA_ARCH_LIST, and is empty for a CPU-only build.
-    `cuda_version` is the toolkit's, or None. `cpu_isa` is the instruction set in use, one of `cpu_isas`, those that
-    were built and that this processor can run. `openmp` says whether the CPU kernels are threaded, and `compiler` what
-    compiled them.
+    The returned dict has these keys:
 
-    >>> build_info()["cpu_isa"] in ("baseline", "avx2", "avx512")
-    True
+    - `cuda_archs`: the GPU architectures, written as in `TORCH_CUDA_ARCH_LIST`. It is empty for a CPU-only build.
+    - `cuda_version`: the version of the CUDA toolkit, or None.
+    - `cpu_isas`: the instruction sets that were built and that this processor can run.
+    - `cpu_isa`: the one of those that is in use.
+    - `openmp`: whether the CPU kernels are multithreaded.
+    - `compiler`: the compiler that built them.
+
+    Examples:
+        >>> build_info()["cpu_isa"] in ("baseline", "avx2", "avx512")
+        True
     """
     return {
         "cuda_archs": _C.cuda_archs.split(),

@@ -67,12 +67,20 @@ _scores = define(
 
 
 def critic_scores(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The scores S_ij = Σ_h weight_h · relu(a_ih + b_jh) + bias, [N, M], for a bound of your own.
+    """Score every pair of rows with a two-layer critic, for use in a bound of your own.
 
-    `a` is [N, H], `b` is [M, H], `weight` is [H] and `bias` has one element.
+    The result is `[N, M]`, with `S_ij = Σ_h weight_h · relu(a_ih + b_jh) + bias`. This equals a two-layer network on
+    the concatenated pair, whose first layer you have already applied to each input separately.
 
-    >>> critic_scores(torch.tensor([[1.0], [-3.0]]), torch.tensor([[2.0]]), torch.ones(1)).tolist()
-    [[3.0], [0.0]]
+    Args:
+        a: The first input after the critic's first layer, `[N, H]`.
+        b: The second input after the critic's first layer, `[M, H]`.
+        weight: The weight of the critic's output layer, `[H]`.
+        bias: The bias of the output layer, with one element.
+
+    Examples:
+        >>> critic_scores(torch.tensor([[1.0], [-3.0]]), torch.tensor([[2.0]]), torch.ones(1)).tolist()
+        [[3.0], [0.0]]
     """
     return _scores(a, b, weight, bias)
 
@@ -105,17 +113,27 @@ def nwj(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The NWJ lower bound, in nats: mean_i S_ii − mean_{i≠j} exp(S_ij − 1), with S as in `critic_scores`.
+    """The NWJ lower bound on mutual information, in nats: `mean_i S_ii − mean_{i≠j} exp(S_ij − 1)`.
 
-    `a` is [N, H] and `b` is [M, H] with M ≥ N. Their rows i are a true pair, and the rows of `b` past N are further
-    negatives for every row of `a`. `mask`, [M], is nonzero for a real row; with no real pair, or fewer than two real
-    rows of `b`, the result is 0. With `score_cap`, S becomes cap · tanh(S / cap) first, so that exp cannot overflow.
+    S is the matrix of `critic_scores`. Row i of `a` and row i of `b` are a true pair, and every other pair is a
+    negative. The result is 0 if the mask leaves no true pair, or fewer than two rows of `b`.
 
-    `reduction="rows"` gives each row's share, [N], whose mean over the real rows is the bound. Padding gets 0.
+    Args:
+        a: The first input after the critic's first layer, `[N, H]`.
+        b: The second input after the critic's first layer, `[M, H]` with M ≥ N. Rows beyond the first N are extra
+            negatives for every row of `a`.
+        weight: The weight of the critic's output layer, `[H]`.
+        bias: The bias of the output layer, with one element.
+        mask: `[M]`, nonzero for a real row and 0 for padding. Its first N entries apply to `a` too.
+        score_cap: If given, each score first becomes `score_cap * tanh(score / score_cap)`, so that the exponential
+            cannot overflow.
+        reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the real
+            rows is the bound. Padding gets 0.
 
-    >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    >>> nwj(a, a, torch.ones(2))
-    tensor(1.6321)
+    Examples:
+        >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+        >>> nwj(a, a, torch.ones(2))
+        tensor(1.6321)
     """
     return concat_bound("nwj", a, b, weight, bias, mask, score_cap, reduction)
 
@@ -130,13 +148,14 @@ def infonce(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The InfoNCE lower bound, in nats: mean_i [S_ii − logsumexp_j S_ij] + log m.
+    """The InfoNCE lower bound on mutual information, in nats: `mean_i [S_ii − logsumexp_j S_ij] + log m`.
 
-    It never exceeds log m, where m counts the real rows of `b`. The arguments are those of `nwj`.
+    Here m is the number of real rows of `b`, and the bound never exceeds log m. S and the arguments are as in `nwj`.
 
-    >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    >>> infonce(a, a, torch.ones(2))
-    tensor(0.5662)
+    Examples:
+        >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+        >>> infonce(a, a, torch.ones(2))
+        tensor(0.5662)
     """
     return concat_bound("infonce", a, b, weight, bias, mask, score_cap, reduction)
 
@@ -151,13 +170,15 @@ def mine(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The Donsker-Varadhan bound of MINE, in nats: mean_i S_ii − log mean_{i≠j} exp(S_ij).
+    """The Donsker-Varadhan bound that MINE uses, in nats: `mean_i S_ii − log mean_{i≠j} exp(S_ij)`.
 
-    The arguments are those of `nwj`. The gradient is this formula's; `cibext.nn.MINE` adds the moving average.
+    S and the arguments are as in `nwj`. The gradient is that of the formula as written. For MINE's moving average,
+    which corrects that gradient's bias, use `cibext.nn.MINE`.
 
-    >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    >>> mine(a, a, torch.ones(2))
-    tensor(2.)
+    Examples:
+        >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+        >>> mine(a, a, torch.ones(2))
+        tensor(2.)
     """
     return concat_bound("mine", a, b, weight, bias, mask, score_cap, reduction)
 
@@ -172,12 +193,13 @@ def jsd(
     score_cap: float | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The Jensen-Shannon bound, in nats: log 4 − mean_i softplus(−S_ii) − mean_{i≠j} softplus(S_ij).
+    """The Jensen-Shannon bound, in nats: `log 4 − mean_i softplus(−S_ii) − mean_{i≠j} softplus(S_ij)`.
 
-    The arguments are those of `nwj`.
+    It rises with the mutual information, but does not estimate it. S and the arguments are as in `nwj`.
 
-    >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
-    >>> jsd(a, a, torch.ones(2))
-    tensor(0.5662)
+    Examples:
+        >>> a = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+        >>> jsd(a, a, torch.ones(2))
+        tensor(0.5662)
     """
     return concat_bound("jsd", a, b, weight, bias, mask, score_cap, reduction)

@@ -114,15 +114,23 @@ def club(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The CLUB upper bound, in nats: (1/n²) Σ_i Σ_j [log q_i(t_i) − log q_i(t_j)] over a group's n real rows.
+    """The CLUB upper bound on mutual information, in nats: `(1/n²) Σ_i Σ_j [log q_i(t_i) − log q_i(t_j)]`.
 
-    q_i is N(mu_i, exp(logvar_i)). `t`, `mu` and `logvar` are [G, N, D] or [N, D]; `mask` is [G, N] or [N].
-    `mu=None` means mu = t, with gradient through both roles, and `logvar=None` unit variance. The result is the mean
-    over the groups that have a real row or, with `reduction="none"`, one value per group. `reduction="rows"`
-    gives each row's share, [G, N] or [N], whose mean over a group's real rows is that value. Padding gets 0.
+    The density q_i is the diagonal Gaussian with mean `mu_i` and variance `exp(logvar_i)`. The sums run over the n real
+    (unpadded) rows of one group, such as the tokens of one sample.
 
-    >>> club(torch.tensor([[0.0], [2.0]]))
-    tensor(1.)
+    Args:
+        t: `[G, N, D]` for G groups of N rows, or `[N, D]` for one group.
+        mu: The means, shaped like `t`. None uses `t` itself, which then gets a gradient in both roles.
+        logvar: The log-variances, shaped like `t`. None means unit variance.
+        mask: `[G, N]` or `[N]`, nonzero for a real row and 0 for padding.
+        reduction: `"mean"` averages over the groups that have a real row, and `"none"` returns one value per group.
+            `"rows"` returns each row's contribution, `[G, N]` or `[N]`, whose mean over a group's real rows is that
+            group's value. Padding gets 0.
+
+    Examples:
+        >>> club(torch.tensor([[0.0], [2.0]]))
+        tensor(1.)
     """
     if reduction == "rows":
         return reference.club(t, mu, logvar, mask, reduction=reduction)
@@ -137,12 +145,14 @@ def l1out(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The leave-one-out upper bound, in nats: (1/n) Σ_i [log q_i(t_i) − log((1/(n−1)) Σ_{j≠i} q_j(t_i))].
+    """The leave-one-out upper bound on mutual information, in nats.
 
-    The arguments are those of `club`. A group needs two real rows to count.
+    For one group it is `(1/n) Σ_i [log q_i(t_i) − log((1/(n−1)) Σ_{j≠i} q_j(t_i))]`. The densities q and the arguments
+    are as in `club`. A group with fewer than two real rows is 0, and is left out of the mean.
 
-    >>> l1out(torch.tensor([[0.0], [2.0]]))
-    tensor(2.)
+    Examples:
+        >>> l1out(torch.tensor([[0.0], [2.0]]))
+        tensor(2.)
     """
     if reduction == "rows":
         return reference.l1out(t, mu, logvar, mask, reduction=reduction)
@@ -158,13 +168,21 @@ def gaussian_skl(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """The mean over real rows i of ½[KL(p_i‖q_i) + KL(q_i‖p_i)], in nats, for diagonal Gaussians.
+    """The symmetric KL divergence between corresponding rows of two sets of diagonal Gaussians, in nats.
 
-    All four inputs are [G, N, D] or [N, D]; a `logvar` of None means unit variance. `mask` and `reduction` are as in
-    `club`.
+    A group's value is the mean of `½[KL(p_i‖q_i) + KL(q_i‖p_i)]` over its real rows i.
 
-    >>> gaussian_skl(torch.zeros(1, 3), None, torch.ones(1, 3), None)
-    tensor(1.5000)
+    Args:
+        mu_p: The means of p, `[G, N, D]` for G groups of N rows, or `[N, D]` for one group.
+        logvar_p: The log-variances of p, of the same shape. None means unit variance.
+        mu_q: The means of q, of the same shape.
+        logvar_q: The log-variances of q, of the same shape. None means unit variance.
+        mask: As in `club`.
+        reduction: As in `club`.
+
+    Examples:
+        >>> gaussian_skl(torch.zeros(1, 3), None, torch.ones(1, 3), None)
+        tensor(1.5000)
     """
     if reduction == "rows":
         return reference.gaussian_skl(mu_p, logvar_p, mu_q, logvar_q, mask, reduction=reduction)
@@ -181,13 +199,23 @@ def gaussian_skl_pairs(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """½[KL(p_i‖q_j) + KL(q_j‖p_i)], in nats, averaged over all pairs of a real row i of p and a real row j of q.
+    """The symmetric KL divergence between all pairs of rows from two sets of diagonal Gaussians, in nats.
 
-    p is [G, K, D] or [K, D], and q is [G, L, D] or [L, D]. A group needs a real row on each side to count.
-    `reduction` is as in `club`, and its `"rows"` are those of p.
+    A group's value is the mean of `½[KL(p_i‖q_j) + KL(q_j‖p_i)]` over every real row i of p and every real row j of q.
+    A group that lacks a real row in p or in q is 0, and is left out of the mean.
 
-    >>> gaussian_skl_pairs(torch.tensor([[0.0], [2.0]]), None, torch.zeros(3, 1), None)
-    tensor(1.)
+    Args:
+        mu_p: The means of p, `[G, K, D]` for G groups, or `[K, D]` for one group.
+        logvar_p: The log-variances of p, shaped like `mu_p`. None means unit variance.
+        mu_q: The means of q, `[G, L, D]` or `[L, D]`.
+        logvar_q: The log-variances of q, shaped like `mu_q`. None means unit variance.
+        mask_p: `[G, K]` or `[K]`, nonzero for a real row of p and 0 for padding.
+        mask_q: `[G, L]` or `[L]`, likewise for q.
+        reduction: As in `club`. `"rows"` returns one value for each row of p.
+
+    Examples:
+        >>> gaussian_skl_pairs(torch.tensor([[0.0], [2.0]]), None, torch.zeros(3, 1), None)
+        tensor(1.)
     """
     if reduction == "rows":
         return reference.gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction=reduction)

@@ -101,16 +101,22 @@ def score_bound(
 ) -> Tensor:
     """A lower bound on mutual information, in nats, from the scores of any critic.
 
-    `scores` is [N, M] with M ≥ N. Its diagonal holds the true pairs, and a row's other columns are its negatives, so
-    columns past N are further negatives. `bound` is `"nwj"`, `"infonce"`, `"mine"` or `"jsd"`, with the formula of the
-    function of that name. `"infonce"` is log M less the cross-entropy of the rows, as in CLIP.
+    The result is 0 if the mask leaves no row, or fewer than two columns.
 
-    `mask` is [N], or [M] to mask further columns too; nonzero is real. Entry i stands for both row i and column i.
-    With no real row, or fewer than two real columns, the result is 0. `score_cap` and `reduction` are as in `nwj`.
+    Args:
+        scores: `[N, M]` with M ≥ N. The diagonal holds the true pairs, and a row's other entries are its negatives.
+            Columns beyond the first N are therefore extra negatives.
+        bound: `"nwj"`, `"infonce"`, `"mine"` or `"jsd"`, with the formula of the function of that name. `"infonce"` is
+            log M minus the cross-entropy over the rows, as used in CLIP.
+        mask: `[N]`, or `[M]` to mask the extra columns too. Entry i applies to both row i and column i, and is 0 for
+            padding.
+        score_cap: As in `nwj`.
+        reduction: As in `nwj`.
 
-    >>> scores = torch.tensor([[2.0, 0.0, 0.0], [0.0, 2.0, 0.0]])
-    >>> score_bound(scores, "infonce")
-    tensor(0.8591)
+    Examples:
+        >>> scores = torch.tensor([[2.0, 0.0, 0.0], [0.0, 2.0, 0.0]])
+        >>> score_bound(scores, "infonce")
+        tensor(0.8591)
     """
     _checks.score_bound(scores, bound, mask, score_cap, reduction)
     scores, mask = scores.to(_checks.result_dtype(scores)), _bounds.over_columns(mask, scores.shape[1])

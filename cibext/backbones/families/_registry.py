@@ -18,9 +18,13 @@ GENERATORS = [family.generator for family in _FAMILIES if family.generator is no
 
 
 def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adapter]) -> None:
-    """Make `factory(model)` the adapter of `model_class` and its subclasses, ahead of any built-in one.
+    """Make `factory(model)` the adapter of `model_class` and its subclasses, in preference to any built-in one.
 
-    Example: `register_adapter(MyModel, MyAdapter)`; `cibext.attach(MyModel())` then needs no `adapter=`.
+    Examples:
+        ```python
+        register_adapter(MyModel, MyAdapter)
+        cibext.attach(MyModel())  # no adapter= needed
+        ```
     """
     if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
         raise TypeError(f"model_class must be a subclass of torch.nn.Module, not {model_class!r}.")
@@ -30,9 +34,9 @@ def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adap
 
 
 def adapter_for(model: nn.Module) -> Adapter:
-    """The adapter of `model`, looking through `torch.compile`, DDP and PEFT wrappers.
+    """Return the adapter for `model`, which may be wrapped by `torch.compile`, DDP or PEFT.
 
-    Example: `list(adapter_for(model).taps)` gives the taps that the model has.
+    For example, `list(adapter_for(model).taps)` lists the taps that the model has.
     """
     model = _torch.unwrap(model)
     for cls in type(model).__mro__:

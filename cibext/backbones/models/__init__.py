@@ -1,6 +1,7 @@
-"""The models that transformers lacks, with their authors' state-dict keys: UNITER, ViLBERT, VL-BERT and UpDn.
+"""The VQA models that transformers lacks: UNITER, ViLBERT, VL-BERT and UpDn.
 
-The first three are `PreTrainedModel`s on transformers' BERT layers, and take precomputed region features.
+All take precomputed features of image regions, and use the same state-dict keys as their authors' code. The first three
+are subclasses of `PreTrainedModel`, built on transformers' BERT layers.
 """
 
 import importlib

@@ -22,16 +22,20 @@ class AnswerClassifier(PreTrainedModel):
     _unused: str  # matches the original's keys that VQA never reads
 
     def get_input_embeddings(self) -> nn.Module:
-        """The word embeddings."""
+        """Return the word embedding layer."""
         return next(module for name, module in self.named_modules() if name.endswith(".word_embeddings"))
 
     def load_original(self, checkpoint: Mapping[str, Any]) -> None:
-        """Load a state dict of the authors' code, pretrained or fine-tuned.
+        """Load a pretrained or fine-tuned state dict that was saved by the model's original code.
 
-        Other tasks' heads are ignored. Answer-head weights that are absent, or made for another number of answers,
-        keep their initial values, with a warning. Any other mismatch raises before anything is loaded.
+        The heads of other tasks are ignored. If the answer head's weights are missing, or were made for a different
+        number of answers, they keep their initial values and you get a warning. Any other mismatch raises an error
+        before anything is loaded.
 
-        Example: `model.load_original(torch.load("uniter-base.pt", map_location="cpu", weights_only=True))`.
+        Examples:
+            ```python
+            model.load_original(torch.load("uniter-base.pt", map_location="cpu", weights_only=True))
+            ```
         """
         state = {}
         for key, value in checkpoint.get("state_dict", checkpoint).items():

@@ -29,7 +29,10 @@ def _masks(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 class UniterConfig(BertConfig):
-    """BERT's fields, `img_dim` (the region features' width) and `num_labels` (answers). Defaults: UNITER-base."""
+    """The configuration of UNITER. The defaults are those of UNITER-base.
+
+    It has BERT's fields, plus `img_dim`, the width of the region features, and `num_labels`, the number of answers.
+    """
 
     model_type = "cibext-uniter"
     vocab_size: int = 28996  # cased
@@ -70,9 +73,15 @@ class _Uniter(nn.Module):
 
 
 class UniterForQuestionAnswering(AnswerClassifier):
-    """UNITER with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
+    """UNITER with its VQA head, a classifier over A answers.
 
-    Example: `UniterForQuestionAnswering(UniterConfig(num_labels=3129))(**batch).logits`.
+    The output has `logits`, `[B, A]`. Given soft `labels` of the same shape, it also has `loss`: the binary
+    cross-entropy, summed over the answers and averaged over the batch.
+
+    Examples:
+        ```python
+        logits = UniterForQuestionAnswering(UniterConfig(num_labels=3129))(**batch).logits
+        ```
     """
 
     config: UniterConfig
@@ -102,9 +111,19 @@ class UniterForQuestionAnswering(AnswerClassifier):
     ) -> SequenceClassifierOutput:
         """Score the answers for one batch.
 
-        Takes `input_ids` `[B, L]`, `img_feat` `[B, K, img_dim]` and `img_pos_feat` `[B, K, 7]` (x1, y1, x2, y2, width,
-        height and area, as fractions of the image). Padding is given by `text_mask` `[B, L]` and `visual_mask`
-        `[B, K]`, or by the original's packed `attn_masks` and `gather_index`.
+        Mark padding either with `text_mask` and `visual_mask`, or with `attn_masks` and `gather_index`.
+
+        Args:
+            input_ids: The question's token ids, `[B, L]`.
+            img_feat: The region features, `[B, K, img_dim]`.
+            img_pos_feat: The regions' boxes, `[B, K, 7]`: x1, y1, x2, y2, width, height and area, as fractions of the
+                image.
+            text_mask: `[B, L]`, 0 for padding.
+            visual_mask: `[B, K]`, 0 for padding.
+            attn_masks: The original code's mask over the packed sequence of words and regions.
+            gather_index: The original code's index that packs that sequence.
+            position_ids: The words' positions. By default they count from 0.
+            labels: Soft targets, `[B, A]`.
         """
         masks = {"text_mask": text_mask, "visual_mask": visual_mask, "attn_masks": attn_masks}
         visual, text = _masks({"input_ids": input_ids, "img_feat": img_feat, "gather_index": gather_index} | masks)

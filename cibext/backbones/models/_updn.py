@@ -50,18 +50,32 @@ class _Attention(nn.Module):
 
 
 class UpDn(nn.Module):
-    """Bottom-up and top-down attention, the base model of the D-VQA paper. It loads the authors' state dicts.
+    """Bottom-up and top-down attention, the base model of the D-VQA paper. It loads the D-VQA authors' state dicts.
 
-    It computes question = GRU(words), vision = Σ_k attention_k·region_k, joint = ReLU(W question)·ReLU(W′ vision), and
-    logits = MLP(BatchNorm(joint)). Its weight-normalised layers start as those of `BiasBranches` do.
+    ```text
+    question = GRU(words)
+    vision   = Σ_k attention_k · region_k
+    joint    = ReLU(W question) · ReLU(W′ vision)
+    logits   = MLP(BatchNorm(joint))
+    ```
 
-    Questions are padded at the end with `pad_token_id`, by default `vocab_size − 1`. As in the original, the GRU also
-    reads the padding, so pad every question to one length. `dropout_scale` scales the authors' four rates: 0.4 on
-    words, 0.2 in attention, 0.1 on the projections and 0.5 in the classifier.
+    Its weight-normalised layers are initialised like those of `BiasBranches`.
 
-    >>> model = UpDn(vocab_size=50, num_answers=7, visual_dim=20, hidden_dim=16)
-    >>> model(torch.randint(49, (3, 14)), torch.randn(3, 36, 20)).logits.shape
-    torch.Size([3, 7])
+    Args:
+        vocab_size: The number of word ids, including the padding id.
+        num_answers: The number of answers to classify.
+        visual_dim: The width of the region features.
+        hidden_dim: The width of the GRU, the attention layers and the joint feature.
+        word_dim: The width of the word embeddings.
+        pad_token_id: The id that pads a question at its end. The default is `vocab_size - 1`. As in the original, the
+            GRU also reads the padding, so pad every question to the same length.
+        dropout_scale: A factor on the authors' four dropout rates: 0.4 on the words, 0.2 in the attention, 0.1 on the
+            projections and 0.5 in the classifier.
+
+    Examples:
+        >>> model = UpDn(vocab_size=50, num_answers=7, visual_dim=20, hidden_dim=16)
+        >>> model(torch.randint(49, (3, 14)), torch.randn(3, 36, 20)).logits.shape
+        torch.Size([3, 7])
     """
 
     def __init__(
@@ -114,10 +128,17 @@ class UpDn(nn.Module):
         *,
         encoded: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> UpDnOutput:
-        """Score the answers for word ids [B, L], region features [B, K, visual_dim] and a mask [B, K] (nonzero = real).
+        """Score the answers for one batch.
 
-        Returns `logits` [B, num_answers] and the features behind them: `question`, `vision`, `joint` and `attention`.
-        D-VQA's negatives pass `encoded`, which holds what the true pass has computed from each side alone.
+        The output has `logits`, `[B, num_answers]`, and the intermediate features `question`, `vision`, `joint` and
+        `attention`.
+
+        Args:
+            input_ids: The question's word ids, `[B, L]`.
+            visual_feats: The region features, `[B, K, visual_dim]`.
+            visual_attention_mask: `[B, K]`, nonzero for a real region and 0 for padding.
+            encoded: Used by D-VQA for its mismatched pairs. It holds what the pass over the original batch has already
+                computed from the question alone and from the image alone.
         """
         if (
             input_ids.dim() != 2

@@ -15,9 +15,10 @@ from ._base import EPS, AnswerClassifier, TextEmbeddings, additive, answer_head
 
 
 class VilbertConfig(BertConfig):
-    """The original config's fields and `num_labels` (answers). The defaults are the released six-connection model.
+    """The configuration of ViLBERT. The defaults are those of the released model with six co-attention layers.
 
-    Unprefixed fields describe the text stream, `v_` the visual stream and `bi_` the co-attention. Co-attention i runs
+    It has the fields of the original config, plus `num_labels`, the number of answers. Fields without a prefix describe
+    the text stream, those with `v_` the visual stream, and those with `bi_` the co-attention. Co-attention layer i runs
     before visual layer `v_biattention_id[i]` and text layer `t_biattention_id[i]`.
     """
 
@@ -130,9 +131,15 @@ class _Vilbert(nn.Module):
 
 
 class VilbertForQuestionAnswering(AnswerClassifier):
-    """ViLBERT with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
+    """ViLBERT with its VQA head, a classifier over A answers.
 
-    Example: `VilbertForQuestionAnswering(VilbertConfig(num_labels=3129))(**batch).logits`.
+    The output has `logits`, `[B, A]`. Given soft `labels` of the same shape, it also has `loss`: the binary
+    cross-entropy, summed over the answers and averaged over the batch.
+
+    Examples:
+        ```python
+        logits = VilbertForQuestionAnswering(VilbertConfig(num_labels=3129))(**batch).logits
+        ```
     """
 
     config: VilbertConfig
@@ -167,10 +174,16 @@ class VilbertForQuestionAnswering(AnswerClassifier):
     ) -> SequenceClassifierOutput:
         """Score the answers for one batch.
 
-        Takes `input_txt` `[B, L]`, `input_imgs` `[B, K, v_feature_size]` and `image_loc` `[B, K, 5]` (x1, y1, x2, y2
-        and area, as fractions of the image), with `attention_mask` `[B, L]` and `image_attention_mask` `[B, K]`. Region
-        0 is the one pooled: make it the mean feature with a whole-image box. With task tokens, pass `task_ids`
-        `[B, 1]`.
+        Args:
+            input_txt: The question's token ids, `[B, L]`.
+            input_imgs: The region features, `[B, K, v_feature_size]`. The model pools region 0, so make that one the
+                mean of the features, with the whole image as its box.
+            image_loc: The regions' boxes, `[B, K, 5]`: x1, y1, x2, y2 and area, as fractions of the image.
+            token_type_ids: BERT's segment ids, `[B, L]`. They are 0 by default.
+            attention_mask: `[B, L]`, 0 for padding.
+            image_attention_mask: `[B, K]`, 0 for padding.
+            task_ids: `[B, 1]`. Pass it only if the config sets `task_specific_tokens`.
+            labels: Soft targets, `[B, A]`.
         """
         if self.config.task_specific_tokens != (task_ids is not None):
             raise ValueError("Pass task_ids if, and only if, the config sets task_specific_tokens.")

@@ -24,10 +24,12 @@ def _masks(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 class VLBertConfig(BertConfig):
-    """BERT's fields, `num_labels` (answers) and those below. The defaults are VL-BERT-base.
+    """The configuration of VL-BERT. The defaults are those of VL-BERT-base.
 
-    `feature_size` is the region features' width. The two `visual_scale_*_init` are the first gains of the image's
-    share in words and in regions. At the original's 0, a new model starts blind; use 1 to train from scratch.
+    Besides BERT's fields, it has `num_labels`, the number of answers, and `feature_size`, the width of the region
+    features. `visual_scale_text_init` and `visual_scale_object_init` are the initial gains of the visual features that
+    are added to the word and the region embeddings. At the original's value of 0, a new model ignores the image at
+    first, so use 1 to train from scratch.
     """
 
     model_type = "cibext-vlbert"
@@ -98,12 +100,18 @@ class _VLBert(nn.Module):
 
 
 class VLBertForQuestionAnswering(AnswerClassifier):
-    """VL-BERT with its VQA head. Returns `logits` `[B, A]` and, given soft `labels` `[B, A]`, `loss` = A · mean BCE.
+    """VL-BERT with its VQA head, a classifier over A answers.
 
-    It covers precomputed features with the `mlm` classifier and equal visual and hidden widths, not the ResNet of the
-    authors' end-to-end files.
+    The output has `logits`, `[B, A]`. Given soft `labels` of the same shape, it also has `loss`: the binary
+    cross-entropy, summed over the answers and averaged over the batch.
 
-    Example: `VLBertForQuestionAnswering(VLBertConfig(num_labels=3129))(**batch).logits`.
+    This class implements the original's variant with precomputed region features, the `mlm` classifier, and equal
+    visual and hidden widths. It does not include the ResNet of the authors' end-to-end checkpoints.
+
+    Examples:
+        ```python
+        logits = VLBertForQuestionAnswering(VLBertConfig(num_labels=3129))(**batch).logits
+        ```
     """
 
     config: VLBertConfig
@@ -143,9 +151,12 @@ class VLBertForQuestionAnswering(AnswerClassifier):
     ) -> SequenceClassifierOutput:
         """Score the answers for one batch.
 
-        Takes `boxes` `[B, K, 4 + feature_size]` (x1, y1, x2, y2 in pixels, then the features; padding rows hold −2; box
-        0 is the whole image), `im_info` `[B, 2 or more]` (width and height first) and `question` `[B, L]` (no special
-        tokens; padding is 0).
+        Args:
+            boxes: `[B, K, 4 + feature_size]`. Each row has a region's x1, y1, x2 and y2 in pixels, and then its
+                features. Box 0 is the whole image, and padding rows hold −2.
+            im_info: `[B, 2]` or wider. Its first two columns are the image's width and height.
+            question: The question's token ids, `[B, L]`, without special tokens and padded with 0.
+            labels: Soft targets, `[B, A]`.
         """
         config = self.config
         mask_v, mask_l = _masks({"boxes": boxes, "question": question})

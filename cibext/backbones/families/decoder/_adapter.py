@@ -19,20 +19,27 @@ _IMAGE_INPUTS = ("pixel_values", "image_hidden_states", "mm_encoder_outputs", "i
 
 
 class DecoderAdapter(Adapter):
-    """For a model that puts image tokens in place of a placeholder id, and passes `inputs_embeds` to a decoder stack.
+    """The adapter for decoder VLMs, such as LLaVA, SmolVLM and Qwen-VL.
 
-    Both sides are rows of that one sequence, told apart by masks. The taps are on the language model, not on the
-    projector, whose rows follow tiles or windows rather than samples.
+    It fits any model that replaces placeholder token ids with image tokens, and passes the result to a decoder stack as
+    `inputs_embeds`. The visual and the text tokens are positions of that one sequence, told apart by masks. The taps
+    are on the language model rather than on the connector, whose output is ordered by image tile or window and not by
+    sample.
 
-    The batch must have `input_ids`. Packed and padding-free batches give the padded batch's terms. Their samples are
-    told apart by `cu_seq_lens_q`, or else by `position_ids` that restart, for up to 512 samples a batch.
+    The batch must have `input_ids`. Packed and padding-free batches give the same terms as the equivalent padded batch.
+    Their samples are told apart by `cu_seq_lens_q` or, failing that, by where `position_ids` restart, for up to 512
+    samples per batch.
 
     Args:
-        model: a transformers model, or any module with a `config` if both other arguments are given.
-        visual_token_ids: the placeholders; by default the config's `image_token_id` and `video_token_id`.
-        language_model: the decoder stack's name in `named_modules()`; by default that of `model.get_decoder()`.
+        model: A transformers model, or any module with a `config` if you pass both other arguments.
+        visual_token_ids: The placeholder ids. The default is the config's `image_token_id` and `video_token_id`.
+        language_model: The name of the decoder stack in `named_modules()`. The default is the module that
+            `model.get_decoder()` returns.
 
-    Example: `DecoderAdapter(model, visual_token_ids=[92546], language_model="llm.model")`.
+    Examples:
+        ```python
+        adapter = DecoderAdapter(model, visual_token_ids=[92546], language_model="llm.model")
+        ```
     """
 
     generative = True
