@@ -1,4 +1,4 @@
-# Every target but docs and gpu-check installs what it needs: into .venv, or for other versions under build/.
+# Every target but gpu-check installs what it needs: into .venv, or for other versions under build/.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 RESULTS ?= benchmarks/results
@@ -16,7 +16,7 @@ WORKERS ?= -n auto --maxprocesses 8 --dist loadfile
 pytest = PATH="$(1):$$PATH" OMP_NUM_THREADS=1 $(1)/pytest -q -rsfE
 
 .PHONY: demo wheel test test-slow test-stacks test-llamafactory test-oldest test-wheel test-arm
-.PHONY: lint docs bench bench-critics bench-dvqa bench-vlm resume-check gpu-check clean
+.PHONY: lint docs bench bench-critics bench-dvqa study resume-check gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -82,8 +82,8 @@ lint: .venv/.built
 	$(BIN)/mypy
 	find csrc python_tests -regex '.*\.\(cpp\|h\|cu\|cuh\)' | xargs $(BIN)/clang-format --dry-run --Werror
 
-docs:
-	$(PYTHON) docs/make_reference.py
+docs: .venv/.built
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.built
 	$(BIN)/python -m pytest -q benchmarks --results "$(RESULTS)"
@@ -95,8 +95,9 @@ bench-critics: .venv/.built
 bench-dvqa: .venv/.built
 	$(BIN)/python -m benchmarks.dvqa "$(RESULTS)"
 
-bench-vlm: .venv/.built
-	$(BIN)/python -m benchmarks.vlm "$(DATA)"
+# The study of docs/evidence.md. It takes hours.
+study: .venv/.built
+	$(BIN)/python examples/study.py --data "$(DATA)" --output build/study
 
 resume-check: .venv/.built
 	$(BIN)/python -m benchmarks.resume "$(DATA)"

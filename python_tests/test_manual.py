@@ -1,23 +1,25 @@
-"""The README's and the manual's own code and links. Pages that need a model or files are run beside those tests."""
+"""The code in the README and the manual, and the site's generated pages. `make docs` checks the links.
 
+Pages that need a model or files are run beside those tests.
+"""
+
+import html
 import importlib
 import inspect
+import pkgutil
 import re
-from collections import Counter
-from functools import partial
-from urllib.parse import unquote
+import subprocess
+import sys
+from functools import cached_property, partial
 
 import pytest
 import torch
 
-from docs import make_reference
+import cibext
+from cibext.cli import COMMANDS
 
 from .backbones import chat
 from .conftest import ROOT
-
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-# Inline links and images, the definitions of reference-style links, and HTML.
-LINK = re.compile(r"""\]\(\s*<?([^\s)>]+)|^ *\[[^]^\n]+\]: +<?([^\s>]+)|\b(?:href|src)=["']([^"']+)""", re.MULTILINE)
 
 
 def run(page, **names):
@@ -26,46 +28,6 @@ def run(page, **names):
     torch.manual_seed(0)
     exec("\n".join(blocks), names)
     return names
-
-
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-
-
-def links(page):
-    """Each relative link as it is written, with its file and its anchor."""
-    for groups in LINK.findall(re.sub(r"`[^`]*`", "", prose(page))):
-        link = "".join(groups)
-        if not re.match(r"[a-z][a-z+.-]*:", link):
-            name, _, anchor = unquote(link).partition("#")
-            yield link, (page.parent / name if name else page).resolve(), anchor
-
-
-def anchors(page):
-    """As GitHub makes them: a repeated heading gets a number."""
-    headings = (re.sub(r"\]\(.*?\)", "", text) for text in re.findall(r"^#+ (.*)", prose(page), re.MULTILINE))
-    counts = Counter(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)
-    return {f"{name}-{i}" if i else name for name, count in counts.items() for i in range(count)}
-
-
-def broken_links(page):
-    return [
-        link
-        for link, target, anchor in links(page)
-        if not target.exists() or (anchor and not (target.suffix == ".md" and anchor in anchors(target)))
-    ]
-
-
-def orphans(root):
-    """The pages and images that no chain of links from the README leads to."""
-    reached, waiting = set(), [(root / "README.md").resolve()]
-    while waiting:
-        if (file := waiting.pop()) not in reached and file.is_file():
-            reached.add(file)
-            if file.suffix == ".md":
-                waiting += [target for _, target, _ in links(file)]
-    files = [file for file in (root / "docs").rglob("*") if file.is_file() and file.suffix not in (".py", ".pyc")]
-    return sorted(file.name for file in files if file.resolve() not in reached and not file.name.startswith("."))
 
 
 def test_the_readmes_two_lines_train_the_critic(tmp_path, monkeypatch):
@@ -87,63 +49,61 @@ def test_the_code_on_the_page_runs(page):
     run(f"docs/{page}")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    assert broken_links(page) == []
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    pytest.importorskip("mkdocstrings")
+    folder = tmp_path_factory.mktemp("site")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", folder], cwd=ROOT, check=True)
+    return lambda page: (folder / "docs" / page).read_text(encoding="utf-8")
 
 
-def test_the_readme_leads_to_every_page_and_image():
-    assert orphans(ROOT) == []
+def public_objects():
+    """Each name in a public module's `__all__`, and its object. `cibext` exports the functions of `cibext.ops`."""
+    names = ["cibext", *(module.name for module in pkgutil.walk_packages(cibext.__path__, "cibext."))]
+    for name in names:
+        if "._" not in name and not name.startswith("cibext.backbones.families"):
+            module = importlib.import_module(name)
+            yield from ((f"{name}.{each}", getattr(module, each)) for each in getattr(module, "__all__", ()))
 
 
-def test_broken_links_and_orphans_are_found(tmp_path):
-    (tmp_path / "docs").mkdir()
-    files = {
-        "README.md": "# Top\n[a](docs/a.md#twice-1) [top](#top) [web](https://example.org) `f[0](x)` [b](#bottom)",
-        "docs/a.md": '## Twice\n## Twice\n![p](p.png "title") <img src="gone.png"> [c](a.md#code)\n```\n# code\n```\n'
-        "[name]: gone.md",
-        "docs/alone.md": "[itself](alone.md) ![q](q.png)",
-        "docs/p.png": "",
-        "docs/q.png": "",
-    }
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert broken_links(tmp_path / "README.md") == ["#bottom"]
-    assert broken_links(tmp_path / "docs/a.md") == ["gone.png", "a.md#code", "gone.md"]
-    assert orphans(tmp_path) == ["alone.md", "q.png"]
+def methods(cls):
+    """Those that cibext adds to a class, properties included, each with the classes that define it."""
+    found = {}
+    for base in (base for base in cls.__mro__ if base.__module__.startswith("cibext.")):
+        for name, member in vars(base).items():
+            is_method = inspect.isfunction(member) or isinstance(member, property | cached_property | classmethod)
+            if is_method and not name.startswith("_") and (name == "forward" or not hasattr(torch.nn.Module, name)):
+                found.setdefault(name, []).append(base)
+    return found
 
 
-def test_the_reference_is_current_and_no_docstring_is_missing():
-    assert make_reference.page() == make_reference.PAGE.read_text(encoding="utf-8"), "run `make docs`"
+def missing_from(page):
+    """The site leaves out what has no docstring. One entry is enough for an object with several names."""
+    entries, objects = set(re.findall(r'<h\d id="([\w.]+)"', page)), dict(public_objects())
+
+    def has(item, suffix=""):
+        return any(name + suffix in entries for name, other in objects.items() if other is item)
+
+    missing = [name for name, item in objects.items() if not has(item)]
+    for name, cls in objects.items():
+        for method, bases in methods(cls).items() if inspect.isclass(cls) else ():
+            if not any(has(each, f".{method}") for each in (cls, *bases)):
+                missing.append(f"{name}.{method}")
+    return missing
 
 
-@pytest.mark.parametrize("module", [name for name in make_reference.MODULES if name != make_reference.TWINS])
-def test_the_reference_has_what_the_imported_package_has(module):
-    """The page is made from the source alone, so compare it with the real objects."""
-    page, module = make_reference.PAGE.read_text(encoding="utf-8"), importlib.import_module(module)
-    for name in module.__all__:
-        item = getattr(module, name)
-        assert inspect.ismodule(item) or f"[`{name}`](#" in page
-        shown = re.search(rf"### `{module.__name__}\.{name}`\n\n```py\n(.*?)```", page, re.DOTALL)
-        if shown and not name.endswith("Config"):  # a config's other fields are transformers'
-            for parameter in inspect.signature(item).parameters:
-                assert parameter.startswith("_") or re.search(rf"\b{parameter}\b", shown[1]), (name, parameter)
+@pytest.mark.slow
+def test_the_reference_describes_every_public_name(site):
+    page = site("reference.html")
+    assert missing_from(page) == []
+    for name in "cibext.vqa.audit", "cibext.backbones.Handle.remove":
+        assert missing_from(page.replace(f'id="{name}"', "")) == [name]
 
 
-def test_a_missing_docstring_is_named(tmp_path, monkeypatch):
-    source = """
-__all__ = ["Thing", "bare"]
-def bare(): ...
-class _Base:
-    def inherited(self): ...
-class Thing(_Base):
-    "Described."
-    @property
-    def size(self): ...
-    def _private(self): ...
-"""
-    (tmp_path / "toy.py").write_text(source)
-    monkeypatch.setattr(make_reference, "ROOT", tmp_path)
-    monkeypatch.setattr(make_reference, "MODULES", ["toy"])
-    with pytest.raises(make_reference.Undocumented, match=r": toy, toy.bare, toy.Thing.inherited, toy.Thing.size$"):
-        make_reference.page()
+@pytest.mark.slow
+def test_the_page_of_commands_has_every_help_text(site):
+    text = html.unescape(re.sub(r"<[^>]+>", "", site("commands.html")))
+    source = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    for command in "bench", "doctor", *COMMANDS:
+        assert f"usage: cibext {command} " in text
+        assert f"`{command.split()[0]}`" in source
