@@ -43,14 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     """This parser only finds the command. Those of the toolkit then read their own flags."""
-    epilog = "`cibext COMMAND --help` lists a command's flags. With CIBEXT_TRACEBACK=1, an error shows its traceback."
+    epilog = (
+        "`cibext COMMAND --help` lists a command's flags. bench and doctor come with the core package. The other "
+        'commands are the optional toolkit for visual question answering (VQA), whose packages `pip install ".[vqa]"` '
+        "installs. Set CIBEXT_TRACEBACK=1 to see the traceback of an error."
+    )
     parser = argparse.ArgumentParser(prog="cibext", description=cibext.__doc__, epilog=epilog)
     parser.add_argument("--version", action="version", version=f"cibext {cibext.__version__}")
     levels = {"": parser.add_subparsers(required=True, metavar="command")}
     for command, kind in COMMANDS.items():
         family, _, name = command.rpartition(" ")
         if family not in levels:
-            plots = levels[""].add_parser(family, help="Draw the papers' figures.")
+            plots = levels[""].add_parser(family, help="Draw plots like those of the CIB and D-VQA papers.")
             levels[family] = plots.add_subparsers(required=True, metavar="kind")
         levels[family].add_parser(name, help=kind.__doc__, add_help=False).set_defaults(toolkit=command)
     bench_commands.register(levels[""])

@@ -6,21 +6,26 @@ from typing import Any
 
 # Each takes several values. The defaults are those of `cases.Case`.
 SIZES = {
-    "batch": "samples, which are also the critic's rows (default: 64)",
+    "batch": "batch size, which is also the number of rows that the critic scores (default: 64)",
     "tokens": "visual tokens per sample (default: 36)",
     "words": "text tokens per sample (default: 20)",
     "dim": "token width (default: 768)",
-    "text_dim": "width of the text tokens, for loss (default: the same as --dim)",
-    "hidden": "critic width (default: 384)",
+    "text_dim": "width of the text tokens, for --ops loss only (default: the same as --dim)",
+    "hidden": "critic width, the size of its hidden layer (default: 384)",
 }
 _OPTIONS = {
-    "upper": "the upper bound: club (default) or l1out",
-    "lower": "the lower bound: nwj (default), or another such as infonce; score_bound takes it too",
-    "terms": "full (default), compression, alignment or no_lower",
-    "scope": "the upper bounds compare tokens within each sample (default) or across the batch",
-    "pairing": "pooled (default) or matched",
-    "density": "unit (default) or learned",
-    "critic": "concat (default), dot or bilinear",
+    "upper": "the estimator of the two upper bounds on mutual information: club (default) or l1out",
+    "lower": "the estimator of the lower bound: nwj (default), or another such as infonce. It also applies to "
+    "--ops score_bound",
+    "terms": "which terms to compute: full (default) for all four, compression for the two upper bounds, alignment for "
+    "the lower bound and the symmetric KL divergence, or no_lower for all but the lower bound",
+    "scope": "which tokens the upper bounds compare: sample (default) for those within each sample, or batch for all",
+    "pairing": "what the critic scores: pooled (default) for each sample's mean tokens, or matched for each token with "
+    "its nearest token in the other modality",
+    "density": "the Gaussian assumed for each token: unit (default) for unit variance around the token, or learned for "
+    "one that a small network predicts",
+    "critic": "how an image and a question are scored: concat (default) for a network on the joined pair, dot for the "
+    "dot product of two networks' outputs, or bilinear",
 }
 
 
@@ -49,18 +54,19 @@ def register(subparsers: Any) -> None:
     bench = subparsers.add_parser(
         "bench",
         help="Time the ops against plain PyTorch at your own shapes.",
-        description="Times one forward and one backward pass of cibext and of plain PyTorch, on random inputs, after "
-        "checking that they agree. A legend under the table explains each column.",
+        description="Time one forward and one backward pass of cibext and of plain PyTorch on random inputs, after "
+        "checking that they agree. The result is a table of times and peak memory, with a legend for its columns.",
         epilog="Example: cibext bench --ops decoder --batch 2 --tokens 256 1024 --dim 2048 --plot speed.png",
     )
     bench.add_argument(
         "--ops",
         nargs="+",
         metavar="OP",
-        help="what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). loss is "
-        "CIBLoss on two tensors. decoder is CIBLoss with normalize=True, on one sequence of the visual tokens, the "
-        "text tokens and 25 more. The others are functions: club, l1out, gaussian_skl, gaussian_skl_pairs, "
-        "critic_scores, score_bound, and each lower bound, such as nwj",
+        help="what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). 'loss' "
+        "is CIBLoss on a tensor of visual tokens and a tensor of text tokens. 'decoder' is CIBLoss as a decoder VLM "
+        "uses it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. "
+        "The others are single ops: club, l1out, gaussian_skl, gaussian_skl_pairs, critic_scores, score_bound, and "
+        "each lower bound, such as nwj",
     )
     inputs = bench.add_argument_group("inputs", "Give a size or dtype several values to time every combination.")
     for size, meaning in SIZES.items():
@@ -69,43 +75,60 @@ def register(subparsers: Any) -> None:
     inputs.add_argument(
         "--model",
         metavar="NAME",
-        help="take the widths from this transformers model or folder; only its config is read",
+        help="take the token widths from this transformers model, a hub name or a folder. Only its config is read",
     )
     inputs.add_argument(
-        "--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], help="of the inputs (default: float32)"
+        "--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], help="the inputs' dtype (default: float32)"
     )
     flag: Any = {"action": "store_const", "const": True}
-    inputs.add_argument("--ragged", **flag, help="mask some rows, as padding does")
+    inputs.add_argument("--ragged", **flag, help="mask some of the tokens or rows as padding")
     inputs.add_argument(
         "--vary-length",
         **flag,
         dest="varying",
         help="change the number of visual tokens by up to 3 at every call, as real batches do",
     )
-    options = bench.add_argument_group("CIBLoss's options", "For loss and decoder. help(cibext.CIBLoss) explains them.")
+    options = bench.add_argument_group(
+        "CIBLoss's options",
+        "These apply to --ops loss and decoder. In Python, help(cibext.CIBLoss) explains them in full.",
+    )
     for option, meaning in _OPTIONS.items():
         options.add_argument(f"--{option}", metavar="NAME", help=meaning)
     options.add_argument(
-        "--queue", type=_at_least(0), metavar="N", help="earlier samples kept as negatives (default: 0)"
+        "--queue",
+        type=_at_least(0),
+        metavar="N",
+        help="keep this many earlier samples as extra negatives for the critic (default: 0)",
     )
-    options.add_argument("--normalize", **flag, help="layer-normalise the tokens, as decoder always does")
+    options.add_argument("--normalize", **flag, help="layer-normalise the tokens first, as --ops decoder always does")
     options.add_argument(
         "--no-critic-embed",
         action="store_const",
         const=False,
         dest="critic_embed",
-        help="leave out the critic's two embedding layers",
+        help="leave out the linear layer that each side's mean token passes through before the critic",
     )
     running = bench.add_argument_group("running and output")
-    running.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    running.add_argument("--no-compile", action="store_true", help="skip torch.compile, which is most of the wait")
+    running.add_argument("--device", help="where to run: cpu, cuda or cuda:N (default: cuda if torch sees a GPU)")
+    running.add_argument(
+        "--no-compile",
+        action="store_true",
+        help="skip the torch.compile baseline, whose compilation is most of the wait",
+    )
     running.add_argument("--json", action="store_true", help="print every figure as JSON, in seconds and bytes")
     running.add_argument(
         "--plot",
         type=Path,
         metavar="FILE",
-        help="draw time and memory against the first size that has several values; needs matplotlib",
+        help="save a plot of time and memory against the first size that has several values. It needs matplotlib",
     )
     bench.set_defaults(run=_bench)
-    check = subparsers.add_parser("doctor", help="Show what was built, and check every op on every device.")
+    check = subparsers.add_parser(
+        "doctor",
+        help="Show what was built, and check every op on every device.",
+        description="Show what was built, and check the installation. Each op runs on the CPU and on every GPU, in "
+        "four dtypes, and its relative error in values and gradients is measured against plain PyTorch in float64. "
+        "If the build does not match the NVIDIA driver or its cards, the output says how to rebuild it. The exit "
+        "status is 1 if any check fails.",
+    )
     check.set_defaults(run=_doctor)
