@@ -17,7 +17,7 @@ nav:
   - Home: README.md
   - Add it to your training:
       - Training loops and trainers: docs/training.md
-      - Models and taps: docs/backbones.md
+      - Backbones and taps: docs/backbones.md
       - Consistency training: docs/robustness.md
       - D-VQA: docs/dvqa.md
       - What the methods changed: docs/evidence.md
@@ -76,6 +76,5 @@ plugins:
             show_signature_annotations: true
             show_root_heading: true
             show_root_members_full_path: true
-            show_attribute_values: false
             show_bases: false
             show_source: false
