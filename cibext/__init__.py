@@ -8,7 +8,7 @@ from cibext import _lazy
 if TYPE_CHECKING:
     from cibext import backbones, dvqa, nn, reference
     from cibext.backbones import attach
-    from cibext.nn import CIBLoss, CIBOutput, param_groups
+    from cibext.nn import CIBLoss, CIBOutput, consistency_loss, param_groups
     from cibext.ops import (
         build_info,
         club,
@@ -32,6 +32,7 @@ __all__ = [
     "backbones",
     "build_info",
     "club",
+    "consistency_loss",
     "critic_scores",
     "dvqa",
     "gaussian_skl",
@@ -48,7 +49,8 @@ __all__ = [
 ]
 
 _MODULES = ("backbones", "dvqa", "nn", "ops", "reference")
-_HOMES = {"attach": "backbones", "CIBLoss": "nn", "CIBOutput": "nn", "param_groups": "nn"}  # the rest are in ops
+# Any other name is in ops.
+_HOMES = {"attach": "backbones"} | dict.fromkeys(("CIBLoss", "CIBOutput", "consistency_loss", "param_groups"), "nn")
 
 
 def _public(name: str) -> Any:

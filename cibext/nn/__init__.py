@@ -11,6 +11,7 @@ Under FSDP2, shard an estimator as one unit, not layer by layer, and register an
 
 from typing import NoReturn
 
+from ._consistency import consistency_loss
 from ._estimators import CLUB, JSD, MINE, NWJ, InfoNCE, L1Out
 from ._loss import CIBLoss, CIBOutput
 from ._optim import param_groups
@@ -30,6 +31,7 @@ __all__ = [
     "CLUBMean",
     "InfoNCE",
     "L1Out",
+    "consistency_loss",
     "param_groups",
 ]
 

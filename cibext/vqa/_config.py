@@ -180,13 +180,18 @@ class Asking(Config):
     image_size: Annotated[int, 8, 8192] | None = setting(None, "the most pixels along an image's side", GENERATIVE)
     max_new_tokens: Annotated[int, 1, 4096] = setting(32, "the most tokens of a generated answer", GENERATIVE)
     load_in_4bit: bool = setting(False, "quantise the language model to 4 bits, as in QLoRA", GENERATIVE)
+    predict_precision: Literal["fp32", "bf16"] | None = setting(
+        None, "the number format in which a saved model answers (default: fp32 on a CPU, bf16 on a GPU)", GENERATIVE
+    )
 
 
 class Answering(Asking, Loading):
     """Prior correction"""
 
     prior_correction: Annotated[float, 0, 100] | None = setting(
-        None, "subtract X times log p(answer | question type) from each score; 1 removes the training prior", CLASSIFIER
+        None,
+        "favour answers that were rare in training: subtract X times log p(answer | question type) from a classifier's "
+        "scores, or the same for each next token of a generated answer; 1 removes the training prior",
     )
 
 
@@ -296,11 +301,23 @@ class Validation(Config):
 
 
 class Augmentation(Config):
-    """Augmentation"""
+    """Augmentation and consistency"""
 
     drop_words: Share = setting(0.0, "the chance that a word of the question is dropped")
     typos: Share = setting(0.0, "the chance that a word of the question gets a typo")
     image_noise: Amount = setting(0.0, "Gaussian noise: on pixels, where white is 1; on features, times their spread")
+    split_words: Share = setting(
+        0.0, "the chance that a question's token of four or more letters is cut into shorter tokens that spell the same"
+    )
+    consistency: Amount | None = setting(
+        None,
+        "train on each question both clean and augmented, and add X times the symmetric KL divergence between the two "
+        "answer distributions; 0 trains on both without that term",
+        Need(
+            lambda s: s.split_words or s.typos or s.image_noise or s.drop_words,
+            "without an augmentation, such as {split_words}",
+        ),
+    )
 
 
 def _option(switch: str, default: Any, help: str, *needs: Need) -> Any:

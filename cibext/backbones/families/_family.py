@@ -119,6 +119,15 @@ class Classifier:
         return torch.stack(moved, 1)
 
 
+# From rows of the batch, the tokens generated so far for each and the next token's scores, to new scores.
+Rescore = Callable[[Sequence[int], Tensor, Tensor], Tensor]
+
+
+def rescoring(rescore: Rescore | None, rows: Sequence[int], start: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    """`generate`'s `logits_processor`, for these rows, whose answers begin at position `start`."""
+    return [] if rescore is None else [lambda ids, scores: rescore(rows, ids[:, start:], scores)]
+
+
 class Generator:
     """How the commands prompt a family's generative model, and read its answers."""
 
@@ -151,8 +160,12 @@ class Generator:
         """The model's arguments: for training, with labels on the answers alone, or else for `answer`."""
         raise NotImplementedError
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int) -> list[str]:
-        """The likeliest token at each step. A row's answer must not depend on the batch's other rows."""
+    def answer_ids(self, processor: Any, answer: str) -> list[int]:
+        """The tokens that the model generates for an answer, the one that ends it included."""
+        raise NotImplementedError
+
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
+        """The best-scored token at each step. A row's answer must not depend on the batch's other rows."""
         raise NotImplementedError
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._torch import unwrap
 from .._adapter import IGNORED, Adapter, Batch, Seen
 from .._probes import Site
-from ._family import Config, Family, Generator, Inputs, has_stock_forward
+from ._family import Config, Family, Generator, Inputs, Rescore, has_stock_forward, rescoring
 
 
 class BlipAdapter(Adapter):
@@ -104,7 +104,10 @@ class BlipGenerator(Generator):
             }
         return inputs
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int) -> list[str]:
+    def answer_ids(self, processor: Any, answer: str) -> list[int]:
+        return processor.tokenizer(answer)["input_ids"][1:]
+
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
         """The model's own `generate` lets the answer attend to the question's padding."""
         core: Any = unwrap(model)
         text, mask = core.config.text_config, batch["attention_mask"]
@@ -123,6 +126,7 @@ class BlipGenerator(Generator):
                 max_new_tokens=most_tokens,
                 do_sample=False,
                 num_beams=1,
+                logits_processor=rescoring(rescore, rows.tolist(), 1),
             )
             texts = processor.batch_decode(ids[:, 1:], skip_special_tokens=True, clean_up_tokenization_spaces=True)
             for row, answer in zip(rows.tolist(), texts, strict=True):

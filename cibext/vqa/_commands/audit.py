@@ -44,9 +44,9 @@ class Audit(Probing, Answering, Data):
                 Pictures(self.images, (), scratch)  # a mistyped folder fails now
             settings = replace(self, shared=scratch if len(self.model) > 1 else None)
             models = {name: Model(source, settings, given) for name, source in named(self.model).items()}
-            # A setting may be for one of the models only, but all must be corrected alike. The report shows images.
+            # A setting may be for one of the models only. The report shows images.
             used = {name for model in models.values() for name in self.given - set(model.settings.unused())}
-            used = used - {"prior_correction"} | ({"images"} if self.report else set())
+            used |= {"images"} if self.report else set()
             for model in models.values():
                 replace(model.settings, given=self.given - used).check()
             metric = choose_metric(questions, self.metric, generated=any(m.generative for m in models.values()))

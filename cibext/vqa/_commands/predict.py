@@ -20,7 +20,7 @@ class Predict(Answering, Data):
     model: Path = required("a run, one of its checkpoints, a model's folder or a hub name")
     output: Path = required("a .json, .jsonl, .csv, .tsv or .parquet to write")
     train_annotations: Sequence[Path] = setting(
-        (), "the training set, for the prior (default: the run's own)", CLASSIFIER, switched_on("prior_correction")
+        (), "the training set, for the prior (default: the run's own)", switched_on("prior_correction")
     )
     bias_weights: Path | None = setting(None, "write D-VQA's mean detection weights, by type and by image", CLASSIFIER)
 

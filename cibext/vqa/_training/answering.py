@@ -11,7 +11,7 @@ from cibext.vqa._training.predict import Predictor
 
 
 class Model:
-    """A classifier's prior is that of `training`, or else its own."""
+    """The prior that it corrects is that of `training`, or else its own."""
 
     def __init__(self, source: Path, settings: Answering, training: Sequence[Question] = ()) -> None:
         self.source, self.settings, self.training = source, settings.for_model(vlm.kind_of(str(source))), training
@@ -22,6 +22,6 @@ class Model:
         """A generative model that is stopped goes on from what it left beside `journal`, until `generate.forget`."""
         with scratch_folder() as scratch:
             if self.generative:
-                return generate.generate(self.source, questions, self.settings, journal, scratch)
+                return generate.generate(self.source, questions, self.settings, journal, scratch, self.training)
             predictor = Predictor(self.source, questions, self.settings, scratch)
             return predictor.answers(self.settings.prior_correction, self.training)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from cibext.vqa._features.pictures import Pictures, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._identity import digest
 from cibext.vqa._messages import SettingError
-from cibext.vqa._training.augment import Augmenter
+from cibext.vqa._training.augment import Augmenter, Draw
 
 
 def numbered(names: Iterable[object]) -> Tensor:
@@ -77,6 +78,14 @@ class Batcher:
         encoded = self._tokenize(texts)
         return torch.from_numpy(encoded["input_ids"]), torch.from_numpy(encoded["attention_mask"])
 
+    def _changed(self, texts: list[str], draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        ids, mask = self._encode(texts := list(map(self.augmenter.text, texts, draws)))
+        for row, length in enumerate(mask.sum(1).tolist() if self.augmenter.splits else ()):
+            pieces = self.augmenter.pieces(ids[row, :length].tolist(), texts[row], draws[row], ids.shape[1] - length)
+            tokens = torch.tensor(list(chain(*pieces)))
+            ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        return ids, mask
+
     def _answered(self) -> Sequence[Tensor]:
         return torch.tensor([(i, answer) for i, row in enumerate(self.targets or ()) for answer in row]).unbind(1)
 
@@ -85,21 +94,23 @@ class Batcher:
         images = [self.images._index.names[position] for position in self.image_positions.tolist()]
         return digest([repr((images, self.targets)).encode(), self.ids[self.text_rows].numpy().tobytes()])
 
-    def padded(self, samples: Sequence[int]) -> dict[str, Tensor]:
+    def padded(self, samples: Sequence[int], draws: Sequence[Draw] = ()) -> dict[str, Tensor]:
         """The fields of a `Padded`."""
+        draws = draws or samples
         image_ids, rows = self.image_positions[list(samples)], self.text_rows[list(samples)]
         ids, text_mask = self.ids[rows], self.text_mask[rows]
         if self.augmenter.changes_text:
-            ids, text_mask = self._encode([self.augmenter.text(self._texts[self.text_rows[s]], s) for s in samples])
+            ids, text_mask = self._changed([self._texts[row] for row in rows], draws)
         if not self.family.fixed_length:
             length = max(1, int(text_mask.sum(1).max()))
             ids, text_mask = ids[:, :length], text_mask[:, :length]
         images, positions = self.images, image_ids.tolist()
         read: Any = self._pixels if isinstance(images, Pictures) else self._regions
-        return Padded(ids, text_mask, *read(images, positions, samples))._asdict()
+        return Padded(ids, text_mask, *read(images, positions, draws))._asdict()
 
     def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
-        batch = self.family.inputs(Padded(**self.padded(samples)))
+        samples, draws = self.augmenter.views(samples)
+        batch = self.family.inputs(Padded(**self.padded(samples, draws)))
         if self.targets is not None:
             dense = np.zeros((len(samples), self.config[self.family.answers_field]), np.float32)
             for row, sample in enumerate(samples):
@@ -112,7 +123,7 @@ class Batcher:
             batch["candidates"] = table[types[list(samples)]]
         return batch
 
-    def _regions(self, images: Features, positions: list[int], samples: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _regions(self, images: Features, positions: list[int], draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
         regions = [images._read(position) for position in positions]
         dim = self.config[self.family.feature_field or ""]
         for position, region in zip(positions, regions, strict=True):
@@ -121,16 +132,16 @@ class Batcher:
                     f"{images._index.where}: image {images._index.names[position]} has {width} features "
                     f"a region, and the model takes {dim}"
                 )
-        arrays = [(self.augmenter.image(r.features, s), r.boxes) for r, s in zip(regions, samples, strict=True)]
+        arrays = [(self.augmenter.image(r.features, s), r.boxes) for r, s in zip(regions, draws, strict=True)]
         features, boxes = (pad_sequence([torch.from_numpy(r[i]) for r in arrays], batch_first=True) for i in (0, 1))
         counts = torch.tensor([len(r.boxes) for r in regions])
         return features, boxes, (torch.arange(boxes.shape[1]) < counts[:, None]).long()
 
-    def _pixels(self, images: Pictures, positions: list[int], samples: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    def _pixels(self, images: Pictures, positions: list[int], draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
         """ViLT's sizes: the short side at most `image_size`, the long side at most 5/3 of that, in whole patches."""
         side, patch = self.config.get("image_size", 384), self.config.get("patch_size", 32)
         pictures = []
-        for picture in map(self.augmenter.image, map(images.read, positions), samples):
+        for picture in map(self.augmenter.image, map(images.read, positions), draws):
             scale = min(side / min(picture.size), side * 5 / 3 / max(picture.size))
             width, height = (max(1, round(length * scale) // patch) * patch for length in picture.size)
             pictures.append(torch.from_numpy(pixels(picture, (width, height))).permute(2, 0, 1) / 127.5 - 1)

@@ -22,6 +22,7 @@ from cibext.vqa._scoring.answers import is_vote
 from cibext.vqa._training import heads, models, priors, targets
 from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training.consistency import Consistency
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.predict import classify
 from cibext.vqa._training.runs import RunFolder, write_weights
@@ -49,7 +50,9 @@ class ClassifierJob:
         dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         self._config = models.make_config(self.family, self._base, self._overrides, tokenizer, count, dim)
         batcher_of = partial(Batcher, source, tokenizer, self.family, self._config, settings.max_tokens)
-        self._batcher = batcher_of(questions, self._targets, Augmenter(settings))
+        self._batcher = batcher_of(
+            questions, self._targets, Augmenter(settings, tokenizer, (q.text or "" for q in questions))
+        )
         self._held_out = batcher_of(held_out) if held_out else self._batcher
         set_seed(settings.seed)
         log_odds = heads.prior(self._targets, count)
@@ -61,6 +64,8 @@ class ClassifierJob:
     def trainer(self, *arguments: Any) -> RunTrainer:
         trainer = RunTrainer(self, self._batcher, *arguments)
         link_of(trainer).add(_Objective(trainer, self.model))
+        if self.settings.consistency is not None:
+            link_of(trainer).add(Consistency(trainer, self.model.model, self.settings.consistency))
         if self.settings.cib:  # whose part of the loss DVQA makes
             add_cib(trainer, log_terms=False)
         return trainer

@@ -12,7 +12,7 @@ from cibext.vqa._config import GRID, NETWORK, Settings
 from cibext.vqa._data.records import Question, blinded, check_answered, check_texts
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._files import scratch_folder, writing
-from cibext.vqa._messages import SettingError, is_main, say
+from cibext.vqa._messages import SettingError, is_main, say, warn
 from cibext.vqa._scoring.accuracy import choose_metric
 from cibext.vqa._training import sharing
 from cibext.vqa._training.classifier import ClassifierJob
@@ -69,6 +69,9 @@ def _check(questions: Sequence[Question], held_out: Sequence[Question], settings
         choose_metric(held_out, None)  # fails now if they cannot be scored
     if settings.blind and settings.dvqa:
         raise SettingError("a blind model has no other image to be mismatched with", "leave out {dvqa} or {blind}")
+    if settings.consistency and settings.drop_words and is_main():
+        fault = "a dropped word can change the right answer, and consistency still asks for the same one"
+        warn(SettingError(fault, "use {split_words} in place of {drop_words}"))
 
 
 def _describe(job: Job, images: Images, held_out: Sequence[Question], processes: int) -> dict[str, Any]:

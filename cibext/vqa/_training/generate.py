@@ -15,7 +15,7 @@ from cibext.vqa._config import Answering, Asking, Settings, best_precision, name
 from cibext.vqa._data.records import Question, blinded, check_texts
 from cibext.vqa._files import locked, writing
 from cibext.vqa._messages import is_main, say
-from cibext.vqa._training import sharing, vlm
+from cibext.vqa._training import priors, sharing, vlm
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.prompts import Answerer, Prompter
 from cibext.vqa._training.runs import run_around
@@ -24,7 +24,12 @@ JOURNAL = ".progress-cibext"
 
 
 def generate(
-    source: Path, questions: Sequence[Question], settings: Answering, output: Path, scratch: Path
+    source: Path,
+    questions: Sequence[Question],
+    settings: Answering,
+    output: Path,
+    scratch: Path,
+    training: Sequence[Question] = (),
 ) -> list[str]:
     """Each batch's answers are added to a journal beside `output`. Remove it with `forget` once they are stored."""
     check_texts(questions)
@@ -32,7 +37,11 @@ def generate(
     run, state = run_around(source), sharing.processes()
     trained = run.description()["settings"] if run else Settings().for_model("generative").recorded()
     settings = replace(settings, **{k: trained[k] for k in names(Asking) if k in trained} | settings.chosen(Asking))
-    precision = "fp32" if state.device.type == "cpu" else best_precision()
+    precision = settings.predict_precision or ("fp32" if state.device.type == "cpu" else best_precision())
+    strength, counted, types = settings.prior_correction, {}, [None] * len(questions)
+    if strength:
+        counted = priors.count_written(training) if training else priors.recorded(run.path if run else source)
+        types = priors.types_of(counted, questions)
     with ExitStack() as stack, writing(folder := _journal(output)):
         images = Images(blinded(questions) if trained.get("blind") else questions, settings, scratch, regions=False)
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -42,6 +51,7 @@ def generate(
         limit = trained["max_tokens"]
         prompter = Prompter(images.ready(scratch), family, processor, model.config, settings, limit, images.questions)
         asking = [getattr(settings, name) for name in names(Asking)], limit, precision
+        asking += (strength, counted, types) if strength else ()
         key = _identity.key(digests, asking, [question.text for question in questions], images.content)[:16]
         if is_main():
             stack.enter_context(locked(folder, output))
@@ -52,7 +62,7 @@ def generate(
         sharing.wait()
 
         firsts: dict[object, int] = {}  # a question that repeats is asked once
-        twins = [firsts.setdefault((prompter.positions[i], question.text), i) for i, question in enumerate(questions)]
+        twins = [firsts.setdefault((prompter.positions[i], q.text, types[i]), i) for i, q in enumerate(questions)]
         # An image's questions side by side, so that it is encoded once. With encodings on disk, equal lengths.
         rank = prompter.lengths if settings.shared else prompter.positions
         todo = sorted(set(twins) - set(done), key=lambda sample: (rank[sample], sample))
@@ -60,9 +70,13 @@ def generate(
         if settings.shared or len({prompter.positions[sample] for sample in todo}) < len(todo):
             answerer.reuse_encodings(images.by_position, settings.shared, precision)
         journal = stack.enter_context((folder / f"{key}-{state.process_index}.jsonl").open("a", encoding="utf-8"))
+        correct = priors.token_correction(counted, strength or 0, prompter.spelt)
 
         def answer(batch: Inputs, samples: Sequence[int]) -> list[tuple[int, str]]:
-            rows = list(zip(samples, answerer.answer(batch), strict=True))
+            def rescore(rows: Sequence[int], *rest: torch.Tensor) -> torch.Tensor:
+                return correct([types[samples[row]] for row in rows], *rest)
+
+            rows = list(zip(samples, answerer.answer(batch, rescore if strength else None), strict=True))
             print("\n" + json.dumps(rows), end="", file=journal, flush=True)  # a kill may have left half a line
             return rows
 

@@ -15,9 +15,11 @@ from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._features.pretrained import quiet_loading
-from cibext.vqa._messages import SettingError, warn
-from cibext.vqa._training import vlm
+from cibext.vqa._files import write_json
+from cibext.vqa._messages import SettingError, is_main, warn
+from cibext.vqa._training import priors, vlm
 from cibext.vqa._training.augment import Augmenter
+from cibext.vqa._training.consistency import Consistency
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.prompts import Answerer, Prompter
 from cibext.vqa._training.runs import RunFolder
@@ -39,7 +41,9 @@ class GenerativeJob:
         model, processor, self._inputs = vlm.load(family, self._source, dtype, device, settings.load_in_4bit)
         family.fit_images(processor, model.config, settings.image_size)
         prompter_of = partial(Prompter, source, family, processor, model.config, settings, settings.max_tokens)
-        self._prompter = prompter_of(questions, Augmenter(settings))
+        self._prompter = prompter_of(
+            questions, Augmenter(settings, processor.tokenizer, (q.text or "" for q in questions))
+        )
         self._held_out = prompter_of(held_out) if held_out else self._prompter
         self._prompter.check_answers()
         set_seed(settings.seed)
@@ -55,6 +59,8 @@ class GenerativeJob:
     def trainer(self, *arguments: Any) -> RunTrainer:
         trainer = _Trainer(self, self._prompter, *arguments)
         link_of(trainer).add(self._answerer)
+        if self.settings.consistency is not None:
+            link_of(trainer).add(Consistency(trainer, self.model, self.settings.consistency))
         if self.settings.cib:
             prepare_trainer(trainer)
         if dvqa := self.settings.dvqa_options():
@@ -72,6 +78,8 @@ class GenerativeJob:
 
     def start(self, images: Images) -> str:
         self._prompter.warn_of_cut()
+        if is_main():
+            write_json(self.run.path / "priors.json", priors.count_written(self._questions))
         folder, precision = self.settings.shared or self.run.encodings, self.settings.precision
         reuses = not self.settings.image_noise and self._answerer.reuse_encodings(images.by_position, folder, precision)
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)

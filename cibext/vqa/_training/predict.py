@@ -13,7 +13,6 @@ from cibext.backbones.families import CLASSIFIERS, Inputs, Padded
 from cibext.dvqa import DVQA
 from cibext.vqa._config import Grid, Loading
 from cibext.vqa._data.records import Question, blinded, check_texts
-from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin
 from cibext.vqa._messages import SettingError
@@ -103,10 +102,8 @@ class Predictor:
         if training:
             rows = targets.sparse_targets(training, self._answers, targets.listed_spelling(self._answers, training))
             counted = priors.count(training, rows, self._answers)
-        elif (self._run.path / "priors.json").exists():
-            counted = read_json(self._run.path / "priors.json")
         else:
-            raise SettingError(f"{self._run.path} does not record its training answers", "give {train_annotations}")
+            counted = priors.recorded(self._run.path)
         prior = priors.log_prior(counted, self._questions, self._answers)
         return classify(self._model, self._batcher, self._answers, self._loading, lambda s: correction * prior(s))
 

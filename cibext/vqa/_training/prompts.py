@@ -3,22 +3,25 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
 
 from cibext._torch import unwrap
 from cibext._trainer import Term
-from cibext.backbones.families import Generator, Inputs
+from cibext.backbones._adapter import IGNORED
+from cibext.backbones.families import Generator, Inputs, Rescore
 from cibext.vqa._config import Asking, Loading
 from cibext.vqa._data.records import Question, fold
 from cibext.vqa._features.pictures import Pictures
 from cibext.vqa._identity import digest, key
 from cibext.vqa._messages import SettingError, is_main, some, warn
 from cibext.vqa._training import sharing, vlm
-from cibext.vqa._training.augment import Augmenter
+from cibext.vqa._training.augment import Augmenter, Draw
 from cibext.vqa._training.batches import numbered
 from cibext.vqa._training.targets import best_answer
 from cibext.vqa._training.tower import Tower, TowerCache, find_tower
@@ -68,25 +71,46 @@ class Prompter:
             raise ValueError(f"{len(long):,} answers are longer than {_LONGEST_ANSWER} tokens (questions {some(long)})")
 
     def __call__(self, samples: Sequence[int]) -> Inputs:
-        return self._batch(samples, [self._answer(sample) for sample in samples])
+        samples, draws = self.augmenter.views(samples)
+        return self._batch(samples, draws, [self._answer(sample) for sample in samples])
 
     def asking(self, samples: Sequence[int]) -> Inputs:
-        return self._batch(samples, None)
+        return self._batch(samples, [None] * len(samples), None)
 
     def showing(self, positions: Sequence[int]) -> Inputs:
         """Any labelled batch of those pictures."""
         pictures, words = [self._picture(self._pictures.read(p)) for p in positions], ["what"] * len(positions)
         return self.family.batch(self.processor, self._config, pictures, words, words)
 
-    def _batch(self, samples: Sequence[int], answers: list[str] | None) -> Inputs:
+    def _batch(self, samples: Sequence[int], draws: Sequence[Draw], answers: list[str] | None) -> Inputs:
         change, positions = self.augmenter, [self.positions[sample] for sample in samples]
-        pictures = [
-            self._picture(change.image(self._pictures.read(p), s)) for p, s in zip(positions, samples, strict=True)
-        ]
-        texts = [change.text(self._texts[self._questions[sample].text or ""], sample) for sample in samples]
+        pictures = list(map(self._picture, map(change.image, map(self._pictures.read, positions), draws)))
+        texts = list(map(change.text, (self._texts[self._questions[sample].text or ""] for sample in samples), draws))
         prompts = [self.prompt.replace("{question}", text) for text in texts]
         batch = self.family.batch(self.processor, self._config, pictures, prompts, answers)
+        if change.splits and answers is not None:
+            batch |= self._split(batch, texts, draws)
         return batch | {"image_ids": torch.tensor(positions), "question_ids": self._question_ids[list(samples)]}
+
+    def _split(self, batch: Inputs, texts: list[str], draws: Sequence[Draw]) -> Inputs:
+        """The tensors that have an entry for each token, after some of the questions' tokens are cut in two."""
+        pads = {"input_ids": self.processor.tokenizer.pad_token_id, "attention_mask": 0}
+        pads |= {name: 0 for name in batch if name.endswith("token_type_ids")}
+        pads |= {} if "decoder_input_ids" in batch else {"labels": IGNORED}  # the answer follows in the same row
+        rows: dict[str, list[torch.Tensor]] = {name: [] for name in pads}
+        for row, length in enumerate(batch["attention_mask"].sum(1).tolist()):
+            ids = batch["input_ids"][row, :length].tolist()
+            asked = length - int((batch["labels"][row] != IGNORED).sum()) * ("labels" in pads)
+            room = max(0, self._max_tokens - len(self.processor.tokenizer.tokenize(texts[row])))
+            pieces = [*self.augmenter.pieces(ids[:asked], texts[row], draws[row], room), *([i] for i in ids[asked:])]
+            places = [place for place, own in enumerate(pieces) for _ in own]
+            for name, found in rows.items():
+                found.append(torch.tensor(list(chain(*pieces))) if name == "input_ids" else batch[name][row, places])
+        return {name: pad_sequence(rows[name], batch_first=True, padding_value=pad) for name, pad in pads.items()}
+
+    def spelt(self, answer: str) -> list[int]:
+        """The tokens that a model is taught for an answer."""
+        return self.family.answer_ids(self.processor, self._plain(answer))
 
     def _picture(self, picture: Image.Image) -> Image.Image:
         picture = picture.convert("RGB")
@@ -137,11 +161,11 @@ class Answerer(Term):
     def batch(self, model: Any, inputs: Any) -> AbstractContextManager[None]:
         return nullcontext() if self._cache is None else self._cache.serving(inputs["image_ids"].tolist())
 
-    def answer(self, batch: Inputs) -> list[str]:
-        prompter = self._prompter
+    def answer(self, batch: Inputs, rescore: Rescore | None = None) -> list[str]:
+        prompter, most = self._prompter, self._prompter.settings.max_new_tokens
         with self.batch(self.model, batch), self._precision():
             inputs = self._placed({name: value for name, value in batch.items() if name not in self.own_keys})
-            texts = prompter.family.answer(self.model, prompter.processor, inputs, prompter.settings.max_new_tokens)
+            texts = prompter.family.answer(self.model, prompter.processor, inputs, most, rescore)
         return [text.strip() for text in texts]
 
     def answers(self, prompter: Prompter, loading: Loading) -> list[str]:

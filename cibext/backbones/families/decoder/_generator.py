@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._adapter import IGNORED
-from .._family import Config, Generator, Inputs
+from .._family import Config, Generator, Inputs, Rescore, rescoring
 from ._adapter import DecoderAdapter
 
 
@@ -62,14 +62,23 @@ class DecoderGenerator(Generator):
         endings = [_answer_ids(processor, *each) for each in zip(prompts, answers, strict=True)]
         return _with_answers(inputs, endings, tokenizer.pad_token_id)
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int) -> list[str]:
+    def answer_ids(self, processor: Any, answer: str) -> list[int]:
+        return _answer_ids(processor, "?", answer)
+
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
         tokenizer, known = processor.tokenizer, model.generation_config.eos_token_id
-        ends = [_answer_ids(processor, "?", "yes")[-1], *([known] if isinstance(known, int) else known or ())]
+        ends = [self.answer_ids(processor, "yes")[-1], *([known] if isinstance(known, int) else known or ())]
         settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
+        count, start = batch["input_ids"].shape
         ids = model.generate(
-            **batch, **settings, max_new_tokens=most_tokens, eos_token_id=ends, pad_token_id=tokenizer.pad_token_id
+            **batch,
+            **settings,
+            max_new_tokens=most_tokens,
+            eos_token_id=ends,
+            pad_token_id=tokenizer.pad_token_id,
+            logits_processor=rescoring(rescore, range(count), start),
         )
-        return tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+        return tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
 
 
 def _render(processor: Any, prompt: str, answer: str | None = None) -> str:
