@@ -1,4 +1,7 @@
-"""Read VQA benchmarks, score predictions, audit a model and open region features. Training is on the command line."""
+"""The Python interface of the optional VQA toolkit: read data sets and features, score predictions and audit a model.
+
+The toolkit trains models from the command line only, with `cibext train`.
+"""
 
 from cibext.vqa._audit.function import audit
 from cibext.vqa._data.predictions import read_predictions

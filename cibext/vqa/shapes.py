@@ -1,8 +1,9 @@
 """Generated scenes of coloured shapes: a seeded VQA task that needs no download.
 
 A scene holds four objects, all of different colours and shapes, each small or large and marked with up to three dots.
-It gets one question of each type, each about another object. Answers are drawn first, from the part's prior, and the
-scene is built around them. As with photographs, a question names something that many other scenes lack.
+It gets four questions, about a colour, a shape, a size and a number of dots, and each is about a different object. The
+answers are drawn first, with the frequencies of the scene's split, and the scene is built to fit them. As with
+photographs, a question names something that many other scenes lack.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def _words(text: str) -> list[str]:
 
 FEATURE_DIM = 32  # the width of a region's features
 QUESTION_TYPES = tuple(_KINDS)  # the first two words of each kind of question
-ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", *_DOTS)  # in the order of the targets
+ANSWERS = (*_COLORS, *_SHAPES, "no", "yes", *_DOTS)  # every answer, in the order of the targets
 VOCABULARY = (
     *("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
     *sorted({word for kind in _KINDS.values() for word in _words(kind.template.format(shape="", color=""))}),
@@ -96,17 +97,18 @@ class Scenes:
     """N scenes of K = 4 objects, and four questions about each."""
 
     image_ids: list[int]
-    features: Tensor  # [N, K, FEATURE_DIM]: the sum of one code per attribute, plus noise
-    boxes: Tensor  # [N, K, 4]: left, top, right, bottom, from 0 to 1
+    features: Tensor  # `[N, K, FEATURE_DIM]`: the sum of one code per attribute, plus noise
+    boxes: Tensor  # `[N, K, 4]`: left, top, right, bottom, from 0 to 1
     objects: list[list[tuple[str, ...]]]  # (colour, shape, size, dots) of each region
     questions: list[Question]
 
     def tensors(self) -> dict[str, Tensor]:
-        """The Q questions as one batch.
+        """All Q questions as one batch, with these keys:
 
-        Returns `input_ids` and `attention_mask` [Q, L] (`[CLS] ... [SEP]` in `VOCABULARY`, padded with 0),
-        `visual_feats` [Q, K, FEATURE_DIM], `visual_pos` [Q, K, 4], one-hot `targets` [Q, len(ANSWERS)] and
-        `image_ids` [Q].
+        - `input_ids` and `attention_mask`, `[Q, L]`: `[CLS] ... [SEP]` as ids in `VOCABULARY`, padded with 0.
+        - `visual_feats`, `[Q, K, FEATURE_DIM]`, and `visual_pos`, `[Q, K, 4]`: the regions of the question's scene.
+        - `targets`, `[Q, len(ANSWERS)]`: the true answer, one-hot.
+        - `image_ids`, `[Q]`.
         """
         ids = {word: index for index, word in enumerate(VOCABULARY)}
         rows = [[ids[word] for word in ("[CLS]", *_words(q.text), "[SEP]")] for q in self.questions]
@@ -123,7 +125,7 @@ class Scenes:
         }
 
     def draw(self, scene: int, *, size: int = 256) -> Image:
-        """The scene in row `scene` as a square RGB picture. Needs Pillow."""
+        """The scene in row `scene` as a square RGB image, `size` pixels a side. Needs Pillow."""
         from PIL import Image, ImageDraw
 
         side = 4 * size  # drawn large and reduced, for smooth edges
@@ -140,16 +142,23 @@ class Scenes:
 def generate(
     scenes: int, *, part: str = "train", changing_priors: bool = False, noise: float = 0.1, seed: int = 0
 ) -> Scenes:
-    """Generate `scenes` scenes with four questions each. Parts share no scene and no id.
+    """Generates scenes with four questions each.
 
-    `part` is "train", "validation", "test" or "test_same_priors". Ordinarily every answer of a question type is equally
-    likely. With `changing_priors`, as in VQA-CP, one answer per type takes 65% of "train" and "test_same_priors" and
-    another 65% of "test"; "validation" stays uniform, so that tuning on it reveals nothing of the test priors.
-    `noise` is the standard deviation added to each feature; the attributes' codes are orthogonal unit vectors.
+    Args:
+        scenes: The number of scenes.
+        part: The split: `"train"`, `"validation"`, `"test"` or `"test_same_priors"`. Splits share no scene and no id.
+        changing_priors: Give the splits different answer frequencies, as VQA-CP does. One answer of each question type
+            is then right for 65% of the questions in `"train"` and `"test_same_priors"`, and another for 65% of those
+            in `"test"`. `"validation"` stays uniform, so that tuning on it reveals nothing of the test's frequencies.
+            By default, all answers of a question type are equally likely in every split.
+        noise: The standard deviation of the noise on each feature. For scale, a region's features are the sum of one
+            unit vector for each of its attributes, and those vectors are orthogonal.
+        seed: The same seed and arguments give the same scenes.
 
-    >>> data = generate(100, part="test")
-    >>> tuple(data.features.shape), len(data.questions)
-    ((100, 4, 32), 400)
+    Example:
+        >>> data = generate(100, part="test")
+        >>> tuple(data.features.shape), len(data.questions)
+        ((100, 4, 32), 400)
     """
     if part not in _PARTS:
         raise ValueError(f"part must be one of {_PARTS}, got {part!r}")

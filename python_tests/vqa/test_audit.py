@@ -206,7 +206,7 @@ def test_a_function_of_features(toy):
 
 
 def test_bad_input_is_named(folder):
-    for options, words in ({"probes": ["typo"]}, "no probe typo"), ({"probes": ["feature_noise"]}, "to pictures"):
+    for options, words in ({"probes": ["typo"]}, "no probe typo"), ({"probes": ["feature_noise"]}, "to images"):
         with pytest.raises(ValueError, match=words):
             audit(seeing, questions(), images=folder, **options)
     with pytest.raises(ValueError, match=r"lacks 1 of the 41"):

@@ -110,5 +110,5 @@ def test_a_damaged_picture_is_named(tmp_path):
     (tmp_path / "a.png").write_bytes(data[:cut] + bytes(len(data) - cut))  # Pillow raises SyntaxError
     (tmp_path / "b.jpg").write_text("not a picture")
     for position, name in enumerate(["a.png", "b.jpg"]):
-        with pytest.raises(ValueError, match=f"{name} is not a readable picture"):
+        with pytest.raises(ValueError, match=f"{name} is not a readable image"):
             Pictures([tmp_path], [], tmp_path).read(position)

@@ -143,7 +143,7 @@ def test_a_damaged_picture_stops_a_run_before_it_begins(toy, tmp_path, cli):
     (tmp_path / "images" / "8.png").write_text("cut short")
     words = toy.train_arguments(tmp_path / "run", backbone="vilt")
     words[words.index("--images") + 1] = tmp_path / "images"
-    assert "8.png is not a readable picture" in cli(*words, status=2)
+    assert "8.png is not a readable image" in cli(*words, status=2)
     assert not (tmp_path / "run").exists()
 
 

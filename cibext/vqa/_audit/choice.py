@@ -25,7 +25,7 @@ def against_plain(scores: Mapping[str, Sequence[Scores]]) -> dict[str, dict[str,
     """For each candidate and measure: `accuracy`, that of the `runs`, and the difference from plain seed by seed."""
     plain = scores["plain"]
     if other := next((name for name, runs in scores.items() if list(runs[0]) != list(plain[0])), None):
-        raise ValueError(f"one of {other} and plain reads pictures and the other features, so their probes differ")
+        raise ValueError(f"one of {other} and plain reads images and the other features, so their probes differ")
 
     def figures(runs: Sequence[Scores], measure: str) -> dict[str, Any]:
         own, base = (np.stack([run[measure][0] for run in side]) for side in (runs, plain))

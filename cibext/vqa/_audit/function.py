@@ -25,11 +25,27 @@ def audit(
     seed: int = 0,
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """The JSON object of `cibext audit`, for any function from an image and a question's text to an answer.
+    """Measures whether a model uses the image, and how much accuracy it loses when its inputs are perturbed.
 
-    The image is an RGB `PIL.Image`, from the folders `images` or the questions' own file. With `features` it is what
-    `open_features` gives. `training` tells which answers are common, `probes` chooses some by name, and `report` is an
-    HTML file to write. The default `metric` is that for generated text.
+    This is `cibext audit` for any Python function. The model is asked every question under each probe, which is one way
+    of changing the question or its image, such as `"typos"` or `"no_image"`.
+
+    Args:
+        model: A function from an image and a question's text to an answer. The image is an RGB `PIL.Image`, or with
+            `features`, that image's `(features, boxes)` as `open_features` gives them.
+        questions: The questions with their true answers, as from `read_questions`.
+        images: Folders of images. They are not needed if the questions' file embeds its images.
+        features: Region features to give the model in place of images.
+        training: The training questions, which say what answers are common. By default the answers of `questions` are
+            counted.
+        probes: The names of the probes to run; by default all that apply.
+        metric: As in `score`. The default is the one for generated text.
+        seed: The seed of the probes' random changes.
+        report: An HTML file to write the report to.
+
+    Returns:
+        The object that `cibext audit --json` prints. Its `findings` are the conclusions as sentences, and its `probes`
+            have each probe's `accuracy` in percent, with a 95% `interval`.
 
     Example:
         >>> result = audit(lambda image, text: "yes", read_questions("test.csv"), images="images")  # doctest: +SKIP

@@ -29,7 +29,7 @@ def make(questions: Sequence[Question], *, pixels: bool, names: Collection[str] 
     check_names(names)
     unfit = [FEATURE_NOISE] if pixels else CORRUPTIONS
     if wrong := [name for name in names or () if name in unfit]:
-        raise SettingError(f"{some(wrong)} cannot be done to {'pictures' if pixels else 'features'}", "change {probes}")
+        raise SettingError(f"{some(wrong)} cannot be done to {'images' if pixels else 'features'}", "change {probes}")
     probes = {"clean": list(questions)}
     for name in NAMES[1:]:
         if name not in unfit and (names is None or name in names):

@@ -101,7 +101,7 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
     """As one table, which is read back first: no format holds every layout."""
     embedded = {q._picture for q in questions if q._picture}
     if embedded and path.suffix.lower() not in PARQUET:
-        raise SettingError("the data holds its own pictures", "end {output} in .parquet")
+        raise SettingError("the data holds its own images", "end {output} in .parquet")
     content = {picture.digest: data for picture, data in picture_bytes(embedded)}
     several = any(len(q.answers) > 1 and q.benchmark != "vqa-med" for q in questions)
     rows = [_row(question, content, several) for question in questions]

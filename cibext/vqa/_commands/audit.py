@@ -17,12 +17,16 @@ from cibext.vqa._scoring.accuracy import choose_metric
 
 
 class Audit(Probing, Answering, Data):
-    """Find out whether a model uses the image, and what typos, rewording and damaged images cost it."""
+    """Measure whether a model uses the image, and what accuracy it loses to typos, rewording and degraded images."""
 
     model: Sequence[Path] = required("one or several models: runs, checkpoints, folders or hub names")
     report: Path | None = setting(None, "write an HTML page with a chart and the answers that turned wrong")
-    samples: Path | None = setting(None, "write every answer to every probe to this .json, .jsonl, .csv or .parquet")
-    train_annotations: Sequence[Path] = setting((), "the training set, for its answers' frequencies")
+    samples: Path | None = setting(
+        None, "write every answer under every probe to this .json, .jsonl, .csv or .parquet file"
+    )
+    train_annotations: Sequence[Path] = setting(
+        (), "the training set, which says what answers are common (default: the train split of --annotations)"
+    )
     seed: Seed = setting(0, "the seed of the probes' random changes")
 
     def run(self) -> None:

@@ -34,7 +34,7 @@ _TERMS = {
 
 
 class Demo(Config):
-    """Fine-tune a small LXMERT with CIB on generated scenes. Needs no download."""
+    """Train a small LXMERT with CIB on generated scenes of coloured shapes. Needs no download."""
 
     output: Path | None = setting(None, "keep the data and the run in this new folder")
     epochs: Count = setting(5, "passes over the training questions")

@@ -12,12 +12,12 @@ from cibext.vqa._files import scratch_folder
 
 
 class Convert(Config):
-    """Convert region features into a store that is read on demand."""
+    """Convert region features into a feature store, from which training reads one image at a time."""
 
-    sources: Sequence[Path] = required("TSV files, h5 files or npz folders", bare=True)
-    output: Path = required("a new folder for the store")
-    dtype: Literal["float32", "float16"] = setting("float32", "float16 halves the size")
-    skip_damaged: bool = setting(False, "report unreadable images and go on")
+    sources: Sequence[Path] = required("TSV files, h5 files or folders of npz files", bare=True)
+    output: Path = required("a new folder for the feature store")
+    dtype: Literal["float32", "float16"] = setting("float32", "the stored features' type; float16 halves the size")
+    skip_damaged: bool = setting(False, "report and skip unreadable images instead of stopping")
 
     def run(self) -> str:
         check_unowned(self.output)
@@ -26,10 +26,12 @@ class Convert(Config):
 
 
 class Extract(Grid, Data):
-    """Store grid features of images, from a pretrained network."""
+    """Compute grid features of images with a pretrained network, and save them as a feature store for --features."""
 
-    images: Sequence[Path] = setting((), "folders of images: all of them, or those that the questions name")
-    output: Path = required("a new folder for the store")
+    images: Sequence[Path] = setting(
+        (), "folders of images; with a data set, only the images that its questions name are used"
+    )
+    output: Path = required("a new folder for the feature store")
 
     def run(self) -> str:
         from cibext.vqa._features.grid import GridNetwork

@@ -21,7 +21,7 @@ from cibext.vqa._training.targets import best_answer, soft_targets
 class _Plot(Config):
     """Output"""
 
-    output: Path = required("a .png, .pdf or .svg to write")
+    output: Path = required("the .png, .pdf or .svg file to write")
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         raise NotImplementedError
@@ -46,7 +46,7 @@ class _OfRuns(_Plot):
 
 
 class Losses(_OfRuns):
-    """The curve of each loss term."""
+    """Plot each loss term over the course of training."""
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         for run in self.model:
@@ -55,10 +55,10 @@ class Losses(_OfRuns):
 
 
 class Beta(_OfRuns):
-    """Score against beta."""
+    """Plot a score against beta, the weight of the CIB regulariser."""
 
     scores: Sequence[Path] = required("the output of cibext score --json for each run, in the same order")
-    measure: str = setting("accuracy", "a key of those, such as perturbed_accuracy or consensus.2")
+    measure: str = setting("accuracy", "the key in those files to plot, such as perturbed_accuracy or consensus.2")
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         if len(self.model) != len(self.scores):
@@ -75,11 +75,13 @@ class Beta(_OfRuns):
 
 
 class Attention(Loading, Data, _OfRuns):
-    """The regions of an image that the answer depends on most."""
+    """Mark the regions of an image that a classifier's answer depends on most."""
 
-    ids: Sequence[str] = setting((), "up to 12 question ids (default: the first four)")
+    ids: Sequence[str] = setting((), "the ids of up to 12 questions to show (default: the first four)")
     weights: Literal["removal", "paper"] = setting(
-        "removal", "how far the answer moves without a region; or the CIB paper's attention score, or UpDn's own"
+        "removal",
+        "removal: how much the answer probabilities change when a region is removed; paper: the CIB paper's attention "
+        "score, or for UpDn its own attention",
     )
 
     def draw(self, plots: Any, scratch: Path) -> Any:
@@ -106,11 +108,11 @@ class Attention(Loading, Data, _OfRuns):
 
 
 class Tsne(Loading, Data, _OfRuns):
-    """t-SNE of the joint feature, coloured by the true answer."""
+    """Plot a t-SNE of the joint feature, the input of a classifier's answer head, coloured by the true answer."""
 
-    frequent: Whole = setting(30, "how many of the commonest answers")
-    rare: Whole = setting(100, "how many of the rarest answers")
-    points: Annotated[int, 4, 50_000] = setting(3000, "the most points in a panel")
+    frequent: Whole = setting(30, "how many of the commonest answers to show")
+    rare: Whole = setting(100, "how many of the rarest answers to show")
+    points: Annotated[int, 4, 50_000] = setting(3000, "the most questions to show in a panel")
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         from cibext.vqa._audit import tsne
@@ -130,11 +132,11 @@ class Tsne(Loading, Data, _OfRuns):
 
 
 class Answers(Data, _Plot):
-    """True and predicted answers for each question type."""
+    """Plot the distributions of true and predicted answers for each question type."""
 
-    predictions: Sequence[Path] = setting((), "a results file for each model")
-    train_annotations: Sequence[Path] = setting((), "the training set, to draw its answers too")
-    types: Sequence[str] = setting((), "question types (default: the four commonest)")
+    predictions: Sequence[Path] = setting((), "a file of predictions for each model")
+    train_annotations: Sequence[Path] = setting((), "the training set, to plot its answers too")
+    types: Sequence[str] = setting((), "the question types to show (default: the four commonest)")
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         questions, training = read_split(self, "test")[0], read_training(self, self.train_annotations)

@@ -15,14 +15,20 @@ from cibext.vqa._messages import is_main, say
 
 
 class Predict(Answering, Data):
-    """Answer questions, in the official results format."""
+    """Answer questions with a model, and write the answers in the official VQA results format."""
 
     model: Path = required("a run, one of its checkpoints, a model's folder or a hub name")
-    output: Path = required("a .json, .jsonl, .csv, .tsv or .parquet to write")
+    output: Path = required("the .json, .jsonl, .csv, .tsv or .parquet file to write")
     train_annotations: Sequence[Path] = setting(
-        (), "the training set, for the prior (default: the run's own)", switched_on("prior_correction")
+        (),
+        "the training set that --prior-correction counts answers in (default: the run's stored counts)",
+        switched_on("prior_correction"),
     )
-    bias_weights: Path | None = setting(None, "write D-VQA's mean detection weights, by type and by image", CLASSIFIER)
+    bias_weights: Path | None = setting(
+        None,
+        "write to this JSON file how much bias D-VQA's branches detect in each question type and each image",
+        CLASSIFIER,
+    )
 
     def run(self) -> str:
         from cibext.vqa._training import generate

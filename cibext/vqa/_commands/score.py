@@ -33,10 +33,12 @@ _NOTES = {
 class _Matching(Scoring, Data):
     """Predictions"""
 
-    predictions: Sequence[Path] = required("results files. Without --split, the splits that they answer are scored")
-    prediction_column: str | None = setting(None, "their field with the answer, if it has no usual name")
+    predictions: Sequence[Path] = required(
+        "files of predictions. Without --split, the splits that they answer are scored"
+    )
+    prediction_column: str | None = setting(None, "the column with the predicted answer, if it is not recognised")
     allow_missing: bool = setting(False, "count questions without a prediction as wrong")
-    allow_unknown: bool = setting(False, "ignore predictions for other questions")
+    allow_unknown: bool = setting(False, "ignore predictions for questions that are not in the data")
 
     def read(self, paths: Paths) -> list[Prediction]:
         names = self.columns() | {"prediction": self.prediction_column}
@@ -54,12 +56,14 @@ class _Matching(Scoring, Data):
 
 
 class Score(_Matching):
-    """Score predictions: accuracy, consensus and flips."""
+    """Score predictions: accuracy, consistency across rephrasings, and answer flips on edited images."""
 
-    question_types: bool = setting(False, "add each question type to the table")
-    per_question: bool = setting(False, "print a JSON object that has each question's accuracy too")
-    original_annotations: Sequence[Path] = setting((), "VQA P2, IV-VQA, CV-VQA: those of the unperturbed questions")
-    original_predictions: Sequence[Path] = setting((), "the results for those questions")
+    question_types: bool = setting(False, "add each question type's accuracy to the table")
+    per_question: bool = setting(False, "print JSON that also has each question's accuracy")
+    original_annotations: Sequence[Path] = setting(
+        (), "for VQA P2, IV-VQA and CV-VQA: the annotations of the original, unperturbed questions"
+    )
+    original_predictions: Sequence[Path] = setting((), "the predictions for those original questions")
     counterexamples: Path | None = setting(None, "VQA-CE's counterexamples.json")
     hard: Path | None = setting(None, "VQA-CE's hard.json")
 
@@ -94,10 +98,10 @@ class Score(_Matching):
 
 
 class Compare(_Matching):
-    """Test whether one way of training beats another, beyond the noise of images and seeds."""
+    """Test whether one training recipe beats another by more than the variation over images and seeds."""
 
-    baseline: Sequence[Path] = required("the results to beat. Pass one file per seed, here and to --predictions")
-    same_seeds: bool = setting(False, "pair the two lists' runs, in order")
+    baseline: Sequence[Path] = required("the baseline's predictions. Pass one file per seed, here and to --predictions")
+    same_seeds: bool = setting(False, "pair the two lists' files in order, as runs that share a seed")
 
     def run(self) -> None:
         from cibext.vqa._audit import intervals

@@ -11,14 +11,20 @@ from cibext.vqa._messages import say
 
 
 class Split(Data):
-    """Split questions by image into train, val and test, and with changed priors val_shifted and test_shifted."""
+    """Split a data set by image into train, val and test, and optionally into splits with shifted answer priors."""
 
-    output: Path = required("a .csv, .tsv, .json, .jsonl or .parquet to write")
-    validation: Share = setting(0.15, "the share of the images for val")
-    test: Share = setting(0.15, "the share of the images for test")
-    changed_priors: bool = setting(False, "make training's common answers rare in the shifted parts")
-    keep: Share = setting(0.15, "the share of a rare answer's questions that is kept", switched_on("changed_priors"))
-    seed: Seed = setting(0, "the seed of the draw")
+    output: Path = required("the .csv, .tsv, .json, .jsonl or .parquet file to write")
+    validation: Share = setting(0.15, "the fraction of the images to hold out for validation")
+    test: Share = setting(0.15, "the fraction of the images to hold out for testing")
+    changed_priors: bool = setting(
+        False, "also make val_shifted and test_shifted, in which answers that are common in training are rare"
+    )
+    keep: Share = setting(
+        0.15,
+        "with --changed-priors, the fraction of an answer's questions to keep where it is made rare",
+        switched_on("changed_priors"),
+    )
+    seed: Seed = setting(0, "the seed of the random split")
 
     def run(self) -> str:
         from cibext.vqa._audit import splits

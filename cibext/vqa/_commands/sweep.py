@@ -18,15 +18,18 @@ _TESTS = ("test", "test_shifted")
 
 
 class Sweep(Choosing, Settings):
-    """Train plain, blind and other candidates over seeds, and recommend one. The same command resumes."""
+    """Train several recipes with several seeds, audit them, and recommend one. Repeat the command to resume."""
 
     output: Path = required("a folder for the runs and the result")
-    seeds: Sequence[Seed] = setting((3,), "how many seeds, counted from --seed; or a list of them")
-    betas: Sequence[Amount] = setting((), "try CIB with each of these")
+    seeds: Sequence[Seed] = setting(
+        (3,), "one number: how many seeds, counting up from --seed; several numbers: the seeds themselves"
+    )
+    betas: Sequence[Amount] = setting((), "add a CIB candidate for each of these values of beta")
     candidate: Sequence[str] = setting(
         (),
-        'NAME=FLAGS, such as "noisy=--cib --noise-std 1". Without --candidate, --betas, --cib and --dvqa, the sweep '
-        "tries augmentation, prior correction, CIB and D-VQA",
+        'add a candidate, a recipe to compare with plain training, as NAME=FLAGS, such as "noisy=--cib --noise-std '
+        '1". Without --candidate, --betas, --cib and --dvqa, the sweep tries augmentation, prior correction, CIB and '
+        "D-VQA",
         adds_up=True,
     )
 

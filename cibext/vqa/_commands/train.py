@@ -17,9 +17,9 @@ VALIDATION_SPLITS = ("val", "valid", "validate", "validation", "dev")
 
 
 class Train(Settings):
-    """Fine-tune a model with CIB, D-VQA, both or neither. The same command resumes a stopped run."""
+    """Fine-tune a model with CIB, D-VQA, both or neither. Repeat the command to resume a stopped run."""
 
-    output: Path = required("the run's folder")
+    output: Path = required("the folder for the run: the model, its settings and its log")
 
     def run(self) -> str:
         from cibext.vqa._training import driver, vlm

@@ -157,6 +157,6 @@ class ImageIndex:
                 if not filecmp.cmp(other, path, shallow=False):
                     raise ValueError(
                         f"image {some([name])} is {some([other])}, outside {self.where}, "
-                        f"which holds another picture of that name: {some([path])}"
+                        f"which holds another image of that name: {some([path])}"
                     )
                 return

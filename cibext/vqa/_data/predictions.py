@@ -22,10 +22,14 @@ _COLUMNS = {
 
 
 def read_predictions(paths: Paths, *, columns: Mapping[str, str] | None = None) -> list[Prediction]:
-    """Reads results files in any format that `read_questions` takes.
+    """Reads files of a model's answers as a list of `Prediction` records, for `score`.
 
-    A row has an `answer` (or `prediction`, or LLaVA's `text`), and a `question_id`, an `image` or the `question`.
-    `columns` gives your own names for any of "prediction", "id", "image" and "question".
+    Each row needs an answer, in a field such as `answer`, `prediction` or LLaVA's `text`. To be matched to its
+    question, it also needs at least one of `question_id`, `image` and `question`.
+
+    Args:
+        paths: One or more files, in any format that `read_questions` takes.
+        columns: Your own column names for any of `"prediction"`, `"id"`, `"image"` and `"question"`.
 
     Example:
         >>> predictions = read_predictions("results.json")  # doctest: +SKIP

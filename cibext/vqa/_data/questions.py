@@ -29,15 +29,25 @@ def read_questions(
     columns: Mapping[str, str] | None = None,
     require_images: bool = True,
 ) -> list[Question]:
-    """Reads one or more files of a benchmark, joining `questions` to `annotations` by id.
+    """Reads a VQA data set, in any supported layout, as a list of `Question` records.
 
-    A set that is a single file (JSON, JSON Lines, a table, Parquet), a `datasets` folder or a name on the hub needs
-    only the first argument. Layouts are recognised by their fields; `benchmark` is needed to tell IV-VQA from CV-VQA,
-    and otherwise checks that the files are what you meant. `split` keeps one part of a file that holds several.
-    `columns` gives your own names for any of "id", "image", "question", "answer", "split", "group", "question_type"
-    and "answer_type", or "" for none. `require_images=False` also reads an answer key without an image column, which
-    is enough for `score`. Every record is returned, or a ValueError names the file, the record and the cause; only
-    conversations without an image are left out, with a warning.
+    Most data sets need only the first argument. No record is silently skipped, and the only ones left out are
+    conversations without an image, with a warning.
+
+    Args:
+        annotations: The data set with its true answers: one or more files (JSON, JSON Lines, a table or Parquet), a
+            `datasets` folder, or a name on the Hugging Face Hub.
+        questions: Question files, if the benchmark keeps them apart. They are joined to `annotations` by question id
+            and image.
+        benchmark: The benchmark's name, such as `"vqa-v2"`. Layouts are recognised by their fields, so it is needed
+            only to tell IV-VQA from CV-VQA. Otherwise it checks that the files are what you meant.
+        split: The split to keep, if the data has several.
+        columns: Your own column names for any of `"id"`, `"image"`, `"question"`, `"answer"`, `"split"`, `"group"`,
+            `"question_type"` and `"answer_type"`. The name `""` says that there is no such column.
+        require_images: Pass `False` to accept a file without an image column, which is enough for `score`.
+
+    Raises:
+        ValueError: If a record cannot be used. The message names the file, the record and the cause.
 
     Example:
         >>> test = read_questions("sheet.csv", split="test", columns={"image": "Photo"})  # doctest: +SKIP

@@ -36,13 +36,23 @@ BLANK = Change("blank")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
-    """One question about one image, with whatever its files say about it.
+    """One question about one image, with all that the data set says about it.
 
-    `answers` holds the human answers: votes, or with `any_answer` alternatives of which each is right. LXMERT-style
-    files have `soft_scores` (answer to 0..1) in their place. A rephrased question or an edited image has a
-    `perturbation`, and the id of its original in `original_id`; sets that mark no original give rephrasings one
-    `group`. `numbered` says that the file had no ids, so that `question_id` is the row's position. `image_id` is "" if
-    the file names no images.
+    Attributes:
+        question_id: The question's id, or its row's position if the file has no ids.
+        image_id: The image's id or file name, or `""` if the file names no images.
+        text: The question, or `None` if only a file of answers was read.
+        answers: The true answers. Four or more are annotators' votes, unless `any_answer` is set.
+        soft_scores: A score from 0 to 1 for each answer. LXMERT's files have these in place of `answers`.
+        question_type: The data set's category of the question, such as `"what color"`.
+        answer_type: The data set's category of the answer, such as `"yes/no"`.
+        original_id: For a rephrased question or an edited image, the id of the original question.
+        perturbation: How this question differs from its original, such as `"rephrasing"` or `"edit"`.
+        group: A value that rephrasings of one question share, in data sets that mark none as the original.
+        split: The split, such as `"train"`.
+        benchmark: The layout that the question was read from.
+        any_answer: Whether `answers` are alternatives, each of which is fully right.
+        numbered: Whether the file had no ids, so that `question_id` is the row's position.
 
     Example:
         >>> Question(question_id=1, image_id="cat.jpg", text="What is it?", answers=("cat",)).answers
@@ -69,10 +79,14 @@ class Question:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prediction:
-    """One row of a results file. It finds its question by `question_id`, `image_id` and `text`, the question's words.
+    """A model's answer to one question, with enough to tell which question that is.
 
-    The id is enough unless ids repeat, as in IV-VQA, and the image is enough where each has one question, as in VizWiz.
-    `generated` marks a generative model's free text.
+    Attributes:
+        question_id: The question's id. It is enough on its own unless ids repeat, as in IV-VQA.
+        answer: The predicted answer.
+        image_id: The question's image. It is enough on its own if each image has one question, as in VizWiz.
+        text: The question's text.
+        generated: Whether the answer is a generative model's free text, which `score` normalises by default.
 
     Example:
         >>> Prediction(question_id=1, answer="cat").answer

@@ -29,19 +29,19 @@ class Pictures:
         names: list[str] = []
         for folder in folders:
             if not folder.is_dir():
-                raise ValueError(f"{folder} is not a folder of pictures")
+                raise ValueError(f"{folder} is not a folder of images")
             self._paths += (paths := walk(folder, IMAGE_SUFFIXES))
             names += [path.relative_to(folder if len(folders) == 1 else folder.parent).as_posix() for path in paths]
         if folders:
             if not names:
-                raise ValueError(f"{some(folders)} holds no pictures ({', '.join(IMAGE_SUFFIXES)})")
+                raise ValueError(f"{some(folders)} holds no images ({', '.join(IMAGE_SUFFIXES)})")
             self._index = ImageIndex(names, some(folders), self._paths)
             self._labels: Sequence[object] = self._paths
             return
         embedded = {str(picture_name(q)): q._picture for q in questions if q._picture}
         if absent := {str(q.image_id) for q in questions if not q._picture}:
             raise SettingError(
-                f"the data names pictures but does not hold them ({some(sorted(absent))})", "give {images}"
+                f"the data names images but does not hold them ({some(sorted(absent))})", "give {images}"
             )
         with writing(scratch):
             for picture, content in picture_bytes({p.digest: p for p in embedded.values()}.values()):
@@ -52,7 +52,7 @@ class Pictures:
 
     def read(self, position: int) -> Image.Image:
         """The picture in RGB, or a deep scan in mode F, so that it keeps its precision. White is 255 in both."""
-        fault = f"{self._labels[position]} is not a readable picture"
+        fault = f"{self._labels[position]} is not a readable image"
         # Pillow's decoders raise SyntaxError, struct.error and more.
         with located(fault, Exception), Image.open(self._paths[position]) as file:
             image = ImageOps.exif_transpose(file)

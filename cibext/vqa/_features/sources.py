@@ -39,10 +39,15 @@ class Features:
 
 
 def open_features(*paths: str | os.PathLike[str]) -> Features:
-    """Opens feature stores, h5 files or folders of npz files. Images are read on demand.
+    """Opens region features for reading one image at a time.
 
-    Indexing by an image's id or file name gives `features`, float32 [n, dim], and `boxes`, float32 [n, 4], whose
-    corners x1, y1, x2, y2 are fractions of the image.
+    Args:
+        *paths: Feature stores, h5 files or folders of npz files.
+
+    Returns:
+        An object to index by an image's id or file name. It gives `(features, boxes)` for the image's `n` regions, as
+            float32 arrays of shape `[n, dim]` and `[n, 4]`. A box is `x1, y1, x2, y2`, in fractions of the image's
+            size.
 
     Example:
         >>> features, boxes = open_features("val2014.features")[262148]  # doctest: +SKIP

@@ -32,7 +32,9 @@ _APOSTROPHES = {"somebody'd": "somebodyd"} | {
 
 @lru_cache(maxsize=1 << 17)
 def normalize_answer(answer: str) -> str:
-    """The official evaluator's normal form: no punctuation or articles, lower case, digits for number words.
+    """Normalises an answer as the official VQA evaluator does before it compares two.
+
+    The result is in lower case, has no punctuation or articles, and has digits for the number words up to ten.
 
     Example:
         >>> normalize_answer("The Two dogs.")

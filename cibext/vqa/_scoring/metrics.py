@@ -23,14 +23,29 @@ def score(
     allow_unknown: bool = False,
     per_question: bool = False,
 ) -> dict[str, Any]:
-    """Everything that `cibext score` reports: `accuracy`, from 0 to 100, and each measure the data allows.
+    """Scores predictions against the true answers, as `cibext score` does.
 
-    `metric` is "official", "normalized", "dvqa", "exact", "soft", "yes-no", "anls", "relaxed" or "set"; by default
-    "official", or "exact" where every question has one right answer, "soft" for LXMERT-style targets and "yes-no" for
-    POPE; but "normalized" for `generated` predictions. `originals` and their predictions serve benchmarks whose files
-    hold only the perturbed questions. `subsets` maps names to question ids.
-    Repeated predictions raise ValueError; so do missing ones (unless allowed: they score 0) and unknown ones (unless
-    allowed: they are counted).
+    Args:
+        questions: The questions with their true answers, as from `read_questions`.
+        predictions: One prediction for each question, in any order.
+        metric: `"official"`, `"normalized"`, `"dvqa"`, `"exact"`, `"soft"`, `"yes-no"`, `"anls"`, `"relaxed"` or
+            `"set"`. The default is the first of these that fits: `"yes-no"` for POPE, `"normalized"` for `generated`
+            predictions, `"soft"` for LXMERT's files, `"exact"` if each question has one answer or a list of
+            alternatives, and `"official"`.
+        originals: The unperturbed questions, for a benchmark whose files hold only the perturbed ones.
+        original_predictions: The predictions for `originals`.
+        subsets: Named collections of question ids, each of which also gets an accuracy of its own.
+        allow_missing: Score a question without a prediction as 0, instead of raising an error.
+        allow_unknown: Count and ignore predictions that fit no question, instead of raising an error.
+        per_question: Also return each question's accuracy, under `per_question`.
+
+    Returns:
+        The object that `cibext score --json` prints. It has `accuracy`, from 0 to 100, and every other measure that the
+            data allows, such as the consensus of rephrased questions.
+
+    Raises:
+        ValueError: If a question has several predictions, or if predictions are missing or unknown and that is not
+            allowed.
 
     Example:
         >>> asked = [Question(question_id=1, image_id=7, answers=("cat",) * 2 + ("dog",) * 8)]
