@@ -130,16 +130,16 @@ def best_precision() -> str:
 
 
 class Columns(Config):
-    """Column names, where yours are not recognised ("" says that there is no such column)"""
+    """Column names, if yours are not recognised (pass "" to say that there is no such column)"""
 
-    id_column: str | None = setting(None, "the question's id")
-    image_column: str | None = setting(None, "the image's file name or id")
-    question_column: str | None = setting(None, "the question")
-    answer_column: str | None = setting(None, "the true answer, or a list of them")
-    split_column: str | None = setting(None, "the split, such as train")
-    group_column: str | None = setting(None, "a value that the rephrasings of one question share")
-    question_type_column: str | None = setting(None, "the question type")
-    answer_type_column: str | None = setting(None, "the answer type")
+    id_column: str | None = setting(None, "the column with the question's id")
+    image_column: str | None = setting(None, "the column with the image's file name or id")
+    question_column: str | None = setting(None, "the column with the question")
+    answer_column: str | None = setting(None, "the column with the true answer, or a list of them")
+    split_column: str | None = setting(None, "the column with the split, such as train")
+    group_column: str | None = setting(None, "the column whose value a question shares with its rephrasings")
+    question_type_column: str | None = setting(None, "the column with the question type")
+    answer_type_column: str | None = setting(None, "the column with the answer type")
 
     def columns(self) -> dict[str, str]:
         return {name.removesuffix("_column"): value for name, value in self.chosen(Columns).items()}
@@ -148,37 +148,43 @@ class Columns(Config):
 class Data(Columns):
     """Data"""
 
-    annotations: Sequence[Path] = setting((), "files with the answers; or a data set's file, folder or hub name")
-    questions: Sequence[Path] = setting((), "files with the questions, where the benchmark keeps them apart")
-    benchmark: Literal[BENCHMARKS] | None = setting(None, "the files' layout, if their fields do not tell")  # type: ignore[valid-type]
-    split: str | None = setting(None, "the split to use, or all (default: train to train, and test to ask a model)")
+    annotations: Sequence[Path] = setting((), "the data set with its true answers: files, a folder or a hub name")
+    questions: Sequence[Path] = setting((), "question files, if the benchmark keeps them apart from the answers")
+    benchmark: Literal[BENCHMARKS] | None = setting(None, "the files' benchmark, if their fields do not identify it")  # type: ignore[valid-type]
+    split: str | None = setting(None, "the split to use, or 'all' (default: train for training, else test)")
 
 
 class Grid(Config):
-    """Grid features, which are extracted from images for a classifier that reads regions"""
+    """Grid features, which are computed from --images for a classifier that reads region features"""
 
-    network: str | None = setting(None, f"the image model (default: the run's own, or {NETWORK})", CLASSIFIER, _REGIONS)
+    network: str | None = setting(
+        None, f"the ResNet or ViT that computes them (default: the run's own, or {NETWORK})", CLASSIFIER, _REGIONS
+    )
     grid: Annotated[int, 1, 32] | None = setting(
-        None, f"cells along a side (likewise, or {GRID})", CLASSIFIER, _REGIONS
+        None, f"cells along each side of the image (default: the run's own, or {GRID})", CLASSIFIER, _REGIONS
     )
 
 
 class Loading(Grid):
     """Images and batches"""
 
-    images: Sequence[Path] = setting((), "folders of images, unless the data holds its own", _PIXELS)
+    images: Sequence[Path] = setting((), "folders of images, unless the data set embeds them", _PIXELS)
     features: Sequence[Path] = setting((), "region features: stores, h5 files or npz folders", CLASSIFIER, _REGIONS)
-    batch_size: Count = setting(64, "questions at a time; in training, a whole step's on all devices", generative=16)
-    workers: Whole = setting(0, "processes that load batches")
+    batch_size: Count = setting(
+        64, "questions in a batch; in training, the total for one optimiser step on all devices", generative=16
+    )
+    workers: Whole = setting(0, "worker processes that load batches")
     shared: Path | None = None  # a folder in which several models keep grid features and image encodings
 
 
 class Asking(Config):
-    """Generative models (a run answers with the values that it was trained with, unless others are given)"""
+    """Generative models (a trained run keeps the values that it was trained with, unless you give others)"""
 
-    prompt: str | None = setting(None, "text with {question} in it (default: asks for a short answer)", GENERATIVE)
-    image_size: Annotated[int, 8, 8192] | None = setting(None, "the most pixels along an image's side", GENERATIVE)
-    max_new_tokens: Annotated[int, 1, 4096] = setting(32, "the most tokens of a generated answer", GENERATIVE)
+    prompt: str | None = setting(
+        None, "a template with {question} in it (default: asks for a short answer)", GENERATIVE
+    )
+    image_size: Annotated[int, 8, 8192] | None = setting(None, "the longest side of an image, in pixels", GENERATIVE)
+    max_new_tokens: Annotated[int, 1, 4096] = setting(32, "the longest answer to generate, in tokens", GENERATIVE)
     load_in_4bit: bool = setting(False, "quantise the language model to 4 bits, as in QLoRA", GENERATIVE)
     predict_precision: Literal["fp32", "bf16"] | None = setting(
         None, "the number format in which a saved model answers (default: fp32 on a CPU, bf16 on a GPU)", GENERATIVE
@@ -200,56 +206,66 @@ class Scoring(Config):
 
     metric: Literal[tuple(METRICS)] | None = setting(  # type: ignore[valid-type]
         None,
-        "official: VQA's, the default for annotators' votes; normalized: also ignores spelling where all agree, the "
-        "default for generated text; exact: the default for one answer a question; dvqa: min(1, matches / 3); "
-        "soft: LXMERT's targets; yes-no: POPE's; anls: DocVQA's; relaxed: ChartQA's; set: a list in any order",
+        "how an answer is scored. official: the VQA evaluator, the default for annotators' votes; normalized: the "
+        "same, but always ignoring case, punctuation and articles, the default for generated text; exact: any match, "
+        "the default for one answer per question; dvqa: min(1, matches / 3); soft: the scores in LXMERT's files; "
+        "yes-no: for POPE; anls: DocVQA's edit similarity; relaxed: ChartQA's tolerance for numbers; set: a "
+        "comma-separated list in any order",
     )
     json: bool = setting(False, "print every figure, unrounded, as a JSON object")
 
 
 class Probing(Scoring):
-    """Probes, the changed questions and images that a model is asked about"""
+    """Probes: the ways in which an audit changes a question or its image"""
 
-    probes: Sequence[str] | None = setting(None, "only these probes, such as no_image typos blur (default: all)")
-    limit: Count | None = setting(None, "audit about this many questions, of images drawn at random")
+    probes: Sequence[str] | None = setting(None, "run only these probes, such as no_image typos blur (default: all)")
+    limit: Count | None = setting(None, "audit only about this many questions, by sampling images")
 
 
 class Choosing(Probing):
-    """The choice among a sweep's candidates"""
+    """Choosing among a sweep's candidates"""
 
-    max_cost: Amount = setting(1.0, "points of clean accuracy that the choice may give up")
-    test: bool = setting(True, "end on the test split, after which the folder takes no other candidates")
-    test_also: Sequence[str] = setting((), "candidates to test beside plain, blind and the choice; or all")
+    max_cost: Amount = setting(1.0, "the most points of clean accuracy that the chosen candidate may lose")
+    test: bool = setting(True, "finish on the test split, after which the folder accepts no other candidates")
+    test_also: Sequence[str] = setting((), "candidates to test besides plain, blind and the chosen one, or 'all'")
 
 
 class Start(Config):
     """The model to start from"""
 
     # A run knows these by their content or their effect, not by their values.
-    model: str | None = setting(None, "pretrained weights: a hub name, a folder, a finished run or the authors' file")
+    model: str | None = setting(None, "pretrained weights: a hub name, a folder, a finished run or a weights file")
     backbone: Literal["lxmert", "visualbert", "vilt", "uniter", "vilbert", "vlbert", "updn"] | None = setting(
         None, "the classifier's architecture, unless the model's config names it", CLASSIFIER
     )
-    config: Path | None = setting(None, "a JSON object of changes to the classifier's config", CLASSIFIER)
-    tokenizer: str | None = setting(None, "a hub name, a folder or 'words' (default: the model's own)", CLASSIFIER)
-    word_vectors: Path | None = setting(None, "a GloVe text file, for UpDn", CLASSIFIER)
-    answers: Path | None = setting(None, "a JSON list of the answers to choose from (default: the data's)", CLASSIFIER)
+    config: Path | None = setting(None, "a JSON file of overrides for the classifier's config", CLASSIFIER)
+    tokenizer: str | None = setting(
+        None, "a hub name, a folder, or 'words' to build one from the data (default: the model's own)", CLASSIFIER
+    )
+    word_vectors: Path | None = setting(None, "a GloVe text file, for UpDn's word embeddings", CLASSIFIER)
+    answers: Path | None = setting(
+        None, "a JSON list of the classifier's possible answers (default: built from the training data)", CLASSIFIER
+    )
     min_answer_count: Count | None = setting(
         None,
-        "keep the answers that occur this often (default: 1, or 9 from 100,000 questions up)",
+        "keep only answers with this many training questions (default: 1, or 9 in a set of 100,000 or more)",
         CLASSIFIER,
         Need(lambda s: not s.answers, "beside {answers}", False),
     )
-    soft_scores: Literal["official", "dvqa"] = setting("official", "a vote's target: 0.3, or for dvqa 1/3", CLASSIFIER)
+    soft_scores: Literal["official", "dvqa"] = setting(
+        "official", "what each annotator's vote adds to an answer's target: 0.3 for official, 1/3 for dvqa", CLASSIFIER
+    )
 
 
 class Lora(Config):
     """LoRA and memory, for generative models"""
 
-    lora: bool = setting(True, "train LoRA weights, not the language model's own", GENERATIVE)
+    lora: bool = setting(True, "train LoRA adapters instead of the whole language model", GENERATIVE)
     lora_rank: Annotated[int, 1, 4096] = setting(16, "the rank of the LoRA matrices", GENERATIVE, _LORA)
-    lora_alpha: Count | None = setting(None, "scale by alpha / rank (default: twice the rank)", GENERATIVE, _LORA)
-    lora_targets: Sequence[str] = setting((), "layers to adapt, such as q_proj (default: all)", GENERATIVE, _LORA)
+    lora_alpha: Count | None = setting(None, "scale LoRA by alpha / rank (default: twice the rank)", GENERATIVE, _LORA)
+    lora_targets: Sequence[str] = setting(
+        (), "the layers to adapt, such as q_proj (default: every linear layer of the language model)", GENERATIVE, _LORA
+    )
     gradient_checkpointing: bool = setting(False, "recompute activations to save memory", GENERATIVE, recorded=False)
 
 
@@ -258,11 +274,13 @@ class Training(Config):
 
     epochs: Count = setting(10, "passes over the training questions", generative=3)
     accumulate: Count = setting(1, "split each batch into this many forward passes, to save memory")
-    lr: Amount = setting(2e-5, "the peak learning rate; 2e-4 with LoRA", generative=lambda s: 2e-4 if s.lora else 2e-5)
-    estimator_lr: Amount | None = setting(
-        None, "the learning rate of CIB's critic (default: ten times lr)", switched_on("cib", strict=False), _ESTIMATOR
+    lr: Amount = setting(
+        2e-5, "the peak learning rate, which with LoRA defaults to 2e-4", generative=lambda s: 2e-4 if s.lora else 2e-5
     )
-    warmup_steps: Amount = setting(1000, "steps of warm-up; below 1, a share of the run", generative=0.05)
+    estimator_lr: Amount | None = setting(
+        None, "the learning rate of CIB's critic (default: 10 times --lr)", switched_on("cib", strict=False), _ESTIMATOR
+    )
+    warmup_steps: Amount = setting(1000, "warm-up steps, or if below 1, a fraction of all steps", generative=0.05)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "how the learning rate falls after warm-up")
     halve_after: Sequence[Count] = setting(
         (),
@@ -271,11 +289,11 @@ class Training(Config):
     )
     weight_decay: Amount = setting(0.01, "AdamW's weight decay")
     max_grad_norm: Amount = setting(5.0, "clip the gradient to this norm; 0 for no clipping", generative=1.0)
-    max_tokens: Annotated[int, 3, 512] = setting(20, "cut questions to this many tokens", generative=256)
+    max_tokens: Annotated[int, 3, 512] = setting(20, "truncate questions to this many tokens", generative=256)
     precision: Literal["fp32", "bf16", "fp16"] = setting(
-        "fp32", "the number format; generative models use bf16 where they can", generative=lambda s: best_precision()
+        "fp32", "the number format; generative models use bf16 if they can", generative=lambda s: best_precision()
     )
-    blind: bool = setting(False, "hide the images, in prediction too: the baseline that a model has to beat")
+    blind: bool = setting(False, "use blank images, in prediction too: a baseline that has only the question")
     seed: Seed = setting(0, "the seed of new weights, shuffling, dropout and augmentation")
     log_steps: Count = setting(50, "steps between two entries of the log", recorded=False)
     save_steps: Count = setting(1000, "steps between two checkpoints", recorded=False)
@@ -285,10 +303,12 @@ class Training(Config):
 class Validation(Config):
     """Validation"""
 
-    validation: str | None = setting(None, "a file, a split, or a share of the images such as 0.1", recorded=False)
+    validation: str | None = setting(
+        None, "a file, a split's name, or a fraction of the training images such as 0.1", recorded=False
+    )
     validation_questions: Sequence[Path] = setting(
         (),
-        "that file's questions, where the benchmark keeps them apart",
+        "the validation file's questions, if the benchmark keeps them apart from the answers",
         switched_on("validation"),
         Need(lambda s: Path(s.validation or "").exists(), "unless {validation} is a file", False),
         recorded=False,
@@ -303,9 +323,11 @@ class Validation(Config):
 class Augmentation(Config):
     """Augmentation and consistency"""
 
-    drop_words: Share = setting(0.0, "the chance that a word of the question is dropped")
-    typos: Share = setting(0.0, "the chance that a word of the question gets a typo")
-    image_noise: Amount = setting(0.0, "Gaussian noise: on pixels, where white is 1; on features, times their spread")
+    drop_words: Share = setting(0.0, "the probability of dropping each word of the question")
+    typos: Share = setting(0.0, "the probability of a typo in each word of the question")
+    image_noise: Amount = setting(
+        0.0, "the standard deviation of Gaussian noise, relative to white or to the features' own deviation"
+    )
     split_words: Share = setting(
         0.0, "the chance that a question's token of four or more letters is cut into shorter tokens that spell the same"
     )
@@ -332,25 +354,39 @@ class Cib(Config):
     """CIB, the Correlation Information Bottleneck"""
 
     cib: bool = setting(False, "add beta * (upper_v + upper_l - lower_vl + skl) to the loss")
-    beta: Amount = _cib(1e-4, "the regulariser's weight")
-    visual_weight: Amount = _cib(1.0, "the weight of upper_v, the upper bound on the visual tokens")
-    text_weight: Amount = _cib(1.0, "the weight of upper_l, the upper bound on the text tokens")
-    noise_std: Sequence[Amount] = _cib((), "Gaussian noise on the tapped tokens: one spread, or visual and text")
-    tap: Literal["embedding", "unimodal", "final"] = _cib("embedding", "where the tokens are read; for BLIP, final")
-    upper: Literal["club", "l1out"] = _cib("club", "the upper bound on mutual information")
-    lower: Literal["nwj", "infonce", "mine", "jsd"] = _cib("nwj", "the lower bound on mutual information")
-    terms: Literal["full", "compression", "alignment", "no_lower"] = _cib("full", "the terms, as in the CIB paper")
-    scope: Literal["sample", "batch"] = _cib("sample", "the tokens that an upper bound compares with each other")
-    pairing: Literal["pooled", "matched"] = _cib("pooled", "pair each sample's mean tokens, or its nearest tokens")
-    density: Literal["unit", "learned"] = _cib("unit", "p(t | x): a unit Gaussian, or a small network's")
+    beta: Amount = _cib(1e-4, "the weight of the CIB regulariser in the loss")
+    visual_weight: Amount = _cib(1.0, "the weight of upper_v, the term that compresses the visual tokens")
+    text_weight: Amount = _cib(1.0, "the weight of upper_l, the term that compresses the text tokens")
+    noise_std: Sequence[Amount] = _cib(
+        (), "add Gaussian noise to the tokens at --tap: one standard deviation, or two for visual and text tokens"
+    )
+    tap: Literal["embedding", "unimodal", "final"] = _cib(
+        "embedding",
+        "where CIB reads the model's tokens: at the embeddings, after each modality's own layers, or after the last "
+        "layer; BLIP defaults to final",
+    )
+    upper: Literal["club", "l1out"] = _cib("club", "the upper bound on mutual information, for upper_v and upper_l")
+    lower: Literal["nwj", "infonce", "mine", "jsd"] = _cib("nwj", "the lower bound on mutual information, for lower_vl")
+    terms: Literal["full", "compression", "alignment", "no_lower"] = _cib(
+        "full",
+        "the terms to keep: all, only upper_v and upper_l (compression), only lower_vl and skl (alignment), or all "
+        "but lower_vl",
+    )
+    scope: Literal["sample", "batch"] = _cib("sample", "upper bounds compare tokens within a sample, or a whole batch")
+    pairing: Literal["pooled", "matched"] = _cib(
+        "pooled",
+        "what lower_vl pairs: a sample's mean visual and text tokens (pooled), or each token and its nearest in the "
+        "other modality (matched)",
+    )
+    density: Literal["unit", "learned"] = _cib("unit", "the density p(t | x): a unit Gaussian, or a learned one")
     normalize: bool = _cib(False, "layer-normalise the tokens first; on by default for generative models")
-    gather: bool = _cib(False, "take the critic's negatives from all processes")
-    queue: Whole = _cib(0, "keep this many earlier samples as the critic's negatives, for small batches")
-    critic: Literal["concat", "dot", "bilinear"] = _cib("concat", "how the critic scores an image and a question")
-    hidden_dim: Count = _cib(384, "the critic's width", _ESTIMATOR)
-    critic_embed: bool = _cib(True, "put a linear layer on each side before the critic")
-    score_cap: Amount = _cib(10.0, "the limit of the critic's scores; 0 for none", _CRITIC)
-    min_std: Amount = _cib(0.01, "the least standard deviation, under matched pairing", _MATCHED)
+    gather: bool = _cib(False, "take the critic's negatives (mismatched pairs) from all processes")
+    queue: Whole = _cib(0, "also take the critic's negatives from this many earlier samples; for small batches")
+    critic: Literal["concat", "dot", "bilinear"] = _cib("concat", "the network that scores pairs for lower_vl")
+    hidden_dim: Count = _cib(384, "the hidden width of the critic and of a learned density", _ESTIMATOR)
+    critic_embed: bool = _cib(True, "pass each modality's tokens through a linear layer before the critic")
+    score_cap: Amount = _cib(10.0, "limit the critic's scores smoothly to this magnitude; 0 for no limit", _CRITIC)
+    min_std: Amount = _cib(0.01, "the smallest standard deviation of a token, with --pairing matched", _MATCHED)
     logvar_range: tuple[float, float] = _cib((-4.0, 4.0), "the limits of a learned density's log-variance", _LEARNED)
 
     def cib_options(self) -> dict[str, Any] | None:
@@ -365,20 +401,28 @@ class Cib(Config):
 class Dvqa(Config):
     """D-VQA debiasing"""
 
-    dvqa: bool = setting(False, "penalise right answers to mismatched pairs, and give a classifier bias branches")
-    tau: Amount | None = _dvqa(None, "epochs before that sample loss starts (default: 0.6 of them)", _NEGATIVES)
-    sample_weight: Amount | None = _dvqa(None, "its weight (default: 3; generative: 1 / answer length)", _NEGATIVES)
-    image_negatives: bool = _dvqa(True, "pair each question with another sample's image")
-    question_negatives: bool = _dvqa(True, "pair each image with another sample's question")
-    question_negative_weight: Amount = _dvqa(0.7, "the weight of those, within the sample loss", _QUESTION_NEGATIVES)
-    answer_aware: bool = _dvqa(False, "skip a partner that has the same answer in the training set", _NEGATIVES)
-    type_candidates: bool = _dvqa(False, "take the softmax over the question type's answers", CLASSIFIER, _NEGATIVES)
+    dvqa: bool = setting(
+        False,
+        "add the sample loss, which penalises the true answer when the image or the question is swapped for another "
+        "sample's; a classifier also gets bias branches",
+    )
+    tau: Amount | None = _dvqa(None, "epochs before the sample loss starts (default: 0.6 times --epochs)", _NEGATIVES)
+    sample_weight: Amount | None = _dvqa(
+        None, "the sample loss's weight (default: 3; for generative models 1 / mean answer tokens)", _NEGATIVES
+    )
+    image_negatives: bool = _dvqa(True, "in the sample loss, pair each question with another sample's image")
+    question_negatives: bool = _dvqa(True, "in the sample loss, pair each image with another sample's question")
+    question_negative_weight: Amount = _dvqa(0.7, "the weight of the question negatives", _QUESTION_NEGATIVES)
+    answer_aware: bool = _dvqa(False, "never swap in an image or question that has the same answer", _NEGATIVES)
+    type_candidates: bool = _dvqa(
+        False, "in the sample loss, take the softmax over the question type's answers only", CLASSIFIER, _NEGATIVES
+    )
     hinge: bool = _dvqa(False, "penalise only the probability that exceeds the true pair's", _NEGATIVES)
-    question_branch: bool = _dvqa(True, "the bias branch that reads the question alone", CLASSIFIER)
-    vision_branch: bool = _dvqa(True, "the bias branch that reads the image alone", CLASSIFIER)
+    question_branch: bool = _dvqa(True, "use the bias branch that answers from the question alone", CLASSIFIER)
+    vision_branch: bool = _dvqa(True, "use the bias branch that answers from the image alone", CLASSIFIER)
     contrastive_weight: Amount = _dvqa(1.0, "the weight of the branches' contrastive loss", CLASSIFIER, _BRANCHES)
-    temperature: Amount = _dvqa(1.0, "the temperature of that loss", CLASSIFIER, _BRANCHES)
-    detach_joint: bool = _dvqa(False, "let that loss train the branches only", CLASSIFIER, _BRANCHES)
+    temperature: Amount = _dvqa(1.0, "the temperature of the contrastive loss", CLASSIFIER, _BRANCHES)
+    detach_joint: bool = _dvqa(False, "the contrastive loss trains only the branches", CLASSIFIER, _BRANCHES)
 
 
 class Settings(Dvqa, Cib, Augmentation, Validation, Training, Lora, Asking, Start, Loading, Data):
