@@ -97,7 +97,7 @@ bench-dvqa: .venv/.built
 
 # The study of docs/evidence.md. It takes hours.
 study: .venv/.built
-	$(BIN)/python examples/study.py --data "$(DATA)" --output build/study
+	$(BIN)/python examples/study_vlm.py --data "$(DATA)" --output build/study
 
 resume-check: .venv/.built
 	$(BIN)/python -m benchmarks.resume "$(DATA)"

@@ -5,6 +5,9 @@
 
 FOLDER holds VQA-RAD, or VQA-Med 2019 as questions.csv and images/. The script needs trl, peft and pillow, at their
 current releases, and bitsandbytes for an 8-bit optimiser.
+
+Expect `cib/lower_vl` to stay near 0. CIB reads the language model's input here, where a question's words say almost
+nothing about its image. docs/estimators.md explains this, under "Why lower_vl is often 0".
 """
 
 import argparse
@@ -112,7 +115,7 @@ def main() -> None:
         peft_config=lora,
     )
     # Normalised, because SmolVLM's image tokens are some fifty times larger than its word embeddings.
-    handle = cibext.attach(trainer.model, beta=args.beta, normalize=True)  # CIB: the regulariser
+    handle = cibext.attach(trainer.model, beta=args.beta, normalize=True, queue=64)  # CIB: the regulariser
     cibext.backbones.prepare_trainer(trainer)  # CIB: into the loss and the logs; its critic is trained and saved
     trainer.add_callback(Timed(timer := StepTimer(handle.cib)))
     trainer.train(resume_from_checkpoint=args.resume)

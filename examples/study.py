@@ -1,4 +1,4 @@
-"""The study behind docs/evidence.md: `cibext split` and `cibext sweep` on VQA-Med 2019. The same command resumes.
+"""The studies of a small classifier on VQA-Med 2019, in docs/evidence.md. The same command resumes one.
 
     python examples/study.py plain --data VQA_MED_FOLDER --output study
 
@@ -7,26 +7,18 @@ script does not know, such as --no-test, go to the sweep.
 """
 
 import argparse
-import csv
-import hashlib
 import json
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
+
+from _study_data import read, write
 
 from cibext.cli import main as cibext
 
-Rows = list[dict[str, str]]
 CONFIG = {
     **{"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "max_position_embeddings": 32},
     **{"l_layers": 1, "r_layers": 0, "x_layers": 1, "initializer_range": 0.08, "attention_probs_dropout_prob": 0.0},
 }
 CLASSIFIER = "--backbone lxmert --grid 3 --lr 2e-3 --warmup-steps 50 --seeds 5"
-BLIP = (
-    "--model Salesforce/blip-vqa-base --image-size 128 --lora-rank 8 --lr 1e-3 --epochs 2 --precision fp32 "
-    "--max-new-tokens 12 --seeds 3 --probes typos dropped_words image_noise blur"
-)
-BLIP_QUESTIONS = {"train": 320, "val": 80, "val_shifted": 60, "test": 160, "test_shifted": 160}
 CHANGED_PRIORS = "--changed-priors --validation 0.2 --test 0.3"
 BOTH = {
     "augmentation": "--drop-words 0.1 --typos 0.1 --image-noise 0.5",
@@ -52,30 +44,7 @@ STUDIES = {
         | {"cib-0.1": "--cib --beta 0.1", "dvqa": "--dvqa", "dvqa-aware": "--dvqa --answer-aware"}
         | UNTESTED,
     ),
-    "blip": (
-        CHANGED_PRIORS,
-        BLIP,
-        {"cib-0.01": "--cib --beta 0.01", "dvqa-aware": "--dvqa --answer-aware --tau 1 --sample-weight 3"},
-    ),
 }
-
-
-def rewrite(source: Path, target: Path, choose: Callable[[Rows], Rows]) -> None:
-    with source.open(encoding="utf-8-sig", newline="") as file:
-        rows = choose(list(csv.DictReader(file)))
-    with target.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-
-
-def subset(rows: Rows) -> Rows:
-    """Each part's first questions, with the images in an order that looks random."""
-    counts: Counter[str] = Counter()
-    kept = []
-    for row in sorted(rows, key=lambda row: hashlib.sha256(row["image"].encode()).digest()):
-        counts[row["split"]] += 1
-        if counts[row["split"]] <= BLIP_QUESTIONS[row["split"]]:
-            kept.append(row)
-    return kept
 
 
 def main() -> int:
@@ -90,15 +59,12 @@ def main() -> int:
     (folder := args.output / args.study).mkdir(parents=True, exist_ok=True)
     source, table = folder / "source.csv", folder / "parts.csv"
     # Abnormalities have 1,670 answers, most of which occur once or twice.
-    rewrite(args.data / "questions.csv", source, lambda rows: [r for r in rows if r["question_type"] != "abnormality"])
+    write(source, [row for row in read(args.data / "questions.csv") if row["question_type"] != "abnormality"])
     if status := cibext(["split", "--annotations", str(source), *splitting.split(), "--output", str(table)]):
         return status
     words = ["--annotations", table, "--images", args.data / "images", "--output", folder / "sweep", *training.split()]
-    if args.study == "blip":
-        rewrite(table, table, subset)
-    else:
-        (folder / "config.json").write_text(json.dumps(CONFIG), encoding="utf-8")
-        words += ["--config", folder / "config.json"]
+    (folder / "config.json").write_text(json.dumps(CONFIG), encoding="utf-8")
+    words += ["--config", folder / "config.json"]
     words += [f"--candidate={name}={flags}" for name, flags in candidates.items()]
     words += ["--validate-steps", 10**6]  # only at the end
     if "--no-test" not in more:

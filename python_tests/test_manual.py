@@ -14,8 +14,10 @@ from functools import cached_property, partial
 
 import pytest
 import torch
+from PIL import Image
 
 import cibext
+from cibext.backbones.families import GENERATORS
 from cibext.cli import COMMANDS
 
 from .backbones import chat
@@ -47,6 +49,17 @@ def test_the_readmes_two_lines_train_the_critic(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["maths.md", "estimators.md", "ops.md", "critics.md", "dvqa.md"])
 def test_the_code_on_the_page_runs(page):
     run(f"docs/{page}")
+
+
+def test_the_consistency_step_trains_on_both_views():
+    model, processor = chat.smolvlm()
+    images, decoder = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")], GENERATORS[1]
+    clean, changed = (
+        decoder.batch(processor, model.config, images, questions, ["Yes", "It is blue."])
+        for questions in (["Is it red?", "Colour?"], ["Is it all red?", "What colour is it?"])
+    )
+    names = run("docs/robustness.md", model=model, clean=clean, changed=changed)
+    assert names["loss"] > (names["a"].loss + names["b"].loss) / 2 and model.lm_head.weight.grad.any()
 
 
 @pytest.fixture(scope="module")

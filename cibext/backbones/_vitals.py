@@ -15,6 +15,7 @@ _GROUP = 20  # passes that are read together. A term that is idle in all of the 
 _FEWEST = 3  # passes of a whole run, for the same warning as it ends
 _PATIENCE = 50  # passes in a row, for a term that has worked before
 _COLLAPSE, _COLLAPSE_PATIENCE = 100, 5
+_DIVERGED = -1  # nats; an untrained critic gives -0.37 under NWJ
 _RECOVERY = 50  # Batches vary, so a fallen bound counts as fallen until it is back over 1/50 of its first value.
 
 _ONE_TOKEN = (
@@ -34,6 +35,11 @@ _MESSAGES = {
         "CIB's critic had no negatives in the last {count} batches, so lower_vl teaches nothing: each batch has at "
         "most one sample with both an image and a question, or copies of one. Gradient accumulation adds none. Attach "
         "with queue=64, which takes them from earlier batches, or with gather=True on several devices."
+    ),
+    "diverged": (
+        f"CIB's lower_vl was below {_DIVERGED} in the last {{count}} batches, where a critic that guesses gets 0. The "
+        "critic has diverged, and learns nothing once its scores are at score_cap. Lower its learning rate: "
+        "estimator_lr is ten times the model's by default, and 1e-2 can be too much."
     ),
     "one visual": _ONE_TOKEN.format(term="upper_v", side="visual"),
     "one text": _ONE_TOKEN.format(term="upper_l", side="text"),
@@ -90,6 +96,7 @@ class Vitals:
             self._count("image", not each.has_image)
             if each.has_image and each.has_lower:
                 self._count("negatives", lower == 0)
+                self._count("diverged", lower < _DIVERGED)
             for side, upper in (("visual", upper_v), ("text", upper_l)):
                 if each.has_upper and (each.has_image or side == "text"):
                     self._count(f"one {side}", upper == 0)
@@ -100,6 +107,7 @@ class Vitals:
         for fault, streak in self._streaks.items():
             patience = _COLLAPSE_PATIENCE if fault.startswith("fallen") else _PATIENCE
             always = streak == self._counts[fault] >= max(_FEWEST, min(self._seen, _GROUP))
+            always &= fault != "diverged"  # a critic may start badly and recover
             if (always or streak >= patience) and fault not in self._warned:
                 self._warned.add(fault)
                 warnings.warn(_MESSAGES[fault].format(count=streak), stacklevel=2)

@@ -196,6 +196,17 @@ def test_an_upper_bound_that_falls_a_hundredfold_warns():
         loop(model, (image / 11, ids), 20)
 
 
+def test_a_critic_that_is_stuck_at_its_cap_warns_and_one_that_recovers_does_not():
+    model, handle, inputs = toy()
+    handle.cib.beta, bias = 1e-6, handle.cib.critic.readout.bias.data
+    for value, steps in (-1000, 40), (0, 20), (-1000, 40):
+        bias.fill_(value)
+        loop(model, inputs, steps)
+    with pytest.warns(UserWarning, match="critic has diverged"):
+        loop(model, inputs, 20)
+    assert handle.output.lower_vl.item() == pytest.approx(-10, abs=0.01)
+
+
 def test_a_collapse_that_hovers_around_the_limit_warns_and_one_odd_batch_does_not():
     model, handle, (image, ids) = toy()
     handle.cib.beta = 1e-6

@@ -165,8 +165,8 @@ def test_a_folder_of_other_files_or_a_newer_sweep_is_left_alone(words, cli, tmp_
     assert len(list(folder.iterdir())) == 2
 
 
-def test_the_studys_candidates_are_valid(settings):
-    studies = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "study.py"))["STUDIES"]
-    for name, (_, line, recipes) in studies.items():
+def test_the_classifier_studies_candidates_are_valid(settings, monkeypatch):
+    monkeypatch.syspath_prepend(examples := Path(__file__).parents[2] / "examples")
+    for _, line, recipes in runpy.run_path(str(examples / "study.py"))["STUDIES"].values():
         line += "".join(f" '--candidate={key}={flags}'" for key, flags in recipes.items())
-        assert list(settings(line, generative=name == "blip")) == ["plain", "blind", *recipes]
+        assert list(settings(line)) == ["plain", "blind", *recipes]

@@ -22,7 +22,8 @@ _CONFIG = {
     **{"l_layers": 1, "r_layers": 0, "x_layers": 2, "initializer_range": 0.08},
     **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
-_TRAINING = {"backbone": "lxmert", "cib": True, "lr": 2e-3, "warmup_steps": 100, "log_steps": 25}
+# The critic's default rate, ten times lr, is too high beside a model that is trained from scratch.
+_TRAINING = {"backbone": "lxmert", "cib": True, "lr": 2e-3, "estimator_lr": 2e-3, "warmup_steps": 100, "log_steps": 25}
 _TERMS = {
     "vqa": "task loss",
     "upper_v": "CLUB bound on the visual tokens",
