@@ -32,7 +32,8 @@ def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_
         rows += [{"image": f"{i}.jpg", "question": q, "answer": "ab"[i % 2], "question_type": t} for t, q in asked]
     data.write(tmp_path / "questions.csv", rows)
     monkeypatch.setattr(data, "SIZES", dict.fromkeys(data.SIZES, 4) | {"train": 16})
-    study.main("--data . --output out --seeds 1 --image-size 64 --max-new-tokens 1 --precision fp32".split())
+    flags = "--data . --output out --seeds 1 --image-size 64 --max-new-tokens 1 --precision fp32"
+    study.main(flags.split())
 
     assert {row["question"] for row in data.read(tmp_path / "out/parts.csv")} == set(ASKED.values())
     result = json.loads((tmp_path / "out/results.json").read_text())

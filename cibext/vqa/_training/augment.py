@@ -62,7 +62,7 @@ class Augmenter:
             text, name = decode([token]), self._tokenizer.convert_ids_to_tokens(token) or ""
             letters = text.strip().removeprefix("##").lower()  # WordPiece marks the later pieces of a word
             places = range(1, len(name)) if len(letters) >= 4 and letters.isalpha() else ()
-            pairs = [[ids.get(name[:i]), ids.get(mark + name[i:])] for i in places for mark in ("", "##")]
+            pairs: Any = [[ids.get(name[:i]), ids.get(mark + name[i:])] for i in places for mark in ("", "##")]
             self._known[token] = letters, [pair for pair in pairs if None not in pair and decode(pair) == text]
         return self._known[token]
 

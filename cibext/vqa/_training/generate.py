@@ -38,8 +38,9 @@ def generate(
     trained = run.description()["settings"] if run else Settings().for_model("generative").recorded()
     settings = replace(settings, **{k: trained[k] for k in names(Asking) if k in trained} | settings.chosen(Asking))
     precision = settings.predict_precision or ("fp32" if state.device.type == "cpu" else best_precision())
-    strength, counted, types = settings.prior_correction, {}, [None] * len(questions)
-    if strength:
+    counted: priors.Priors = {}
+    types: Sequence[tuple[str, str] | None] = [None] * len(questions)
+    if strength := settings.prior_correction:
         counted = priors.count_written(training) if training else priors.recorded(run.path if run else source)
         types = priors.types_of(counted, questions)
     with ExitStack() as stack, writing(folder := _journal(output)):
@@ -50,8 +51,7 @@ def generate(
             family.fit_images(processor, model.config, settings.image_size)
         limit = trained["max_tokens"]
         prompter = Prompter(images.ready(scratch), family, processor, model.config, settings, limit, images.questions)
-        asking = [getattr(settings, name) for name in names(Asking)], limit, precision
-        asking += (strength, counted, types) if strength else ()
+        asking = [getattr(settings, name) for name in names(Asking)], limit, precision, strength, counted, types
         key = _identity.key(digests, asking, [question.text for question in questions], images.content)[:16]
         if is_main():
             stack.enter_context(locked(folder, output))
