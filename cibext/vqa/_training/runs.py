@@ -7,9 +7,9 @@ and `origin` (of the features).
 `checkpoint-N/` is Trainer's, and counts only once it holds the file `whole`. `log.json` lists the logged terms.
 `model.safetensors`, the backbone alone, is written last and marks the run as finished; beside it are `config.json`, the
 tokenizer, `priors.json` and, after D-VQA, `branches.safetensors`. A generative model's run has no `config` or
-`answers`, and ends as a transformers folder, or as a PEFT folder whose `adapter_model.safetensors` is written last.
-Until a run ends, `best.safetensors` holds the trained weights with the best validation, and `encoded-pictures/` the
-vision tower's outputs.
+`answers`, may lack `priors.json`, and ends as a transformers folder, or as a PEFT folder whose
+`adapter_model.safetensors` is written last. Until a run ends, `best.safetensors` holds the trained weights with the
+best validation, and `encoded-pictures/` the vision tower's outputs.
 
 Up to version 2, checkpoints have CIB's critic in the model and its optimiser, not in `cib_state.pt`; a generative
 model's sample weight is 3 unless one was given; a validation share goes by the images' names, not by scene; and every
