@@ -197,3 +197,13 @@ def test_a_run_answers_in_the_precision_that_it_was_given(toy, models, tmp_path,
     for flags in (), ("--predict-precision", "fp32"):
         predict(toy, run, tmp_path / "p.json", "--batch-size", 24, *flags)
     assert seen == [torch.bfloat16, torch.float32]
+
+
+def test_decoding_does_not_copy_the_heads_weight_for_each_row(toy, models, tmp_path):
+    """torch multiplies a strided input by a frozen weight as a batch of products, which halves a CPU's speed."""
+    train(toy, models / "smolvlm", run := tmp_path / "run", "--epochs", 1)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        predict(toy, run, tmp_path / "p.json", "--batch-size", 24)
+    vocabulary = len(chat.tokenizer())
+    products = {e.name for e in profile.events() if e.name.endswith("mm") and vocabulary in e.input_shapes[1]}
+    assert products == {"aten::mm"}

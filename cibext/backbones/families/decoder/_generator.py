@@ -70,14 +70,16 @@ class DecoderGenerator(Generator):
         ends = [self.answer_ids(processor, "yes")[-1], *([known] if isinstance(known, int) else known or ())]
         settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
         count, start = batch["input_ids"].shape
-        ids = model.generate(
-            **batch,
-            **settings,
-            max_new_tokens=most_tokens,
-            eos_token_id=ends,
-            pad_token_id=tokenizer.pad_token_id,
-            logits_processor=rescoring(rescore, range(count), start),
-        )
+        # The head gets a strided view of each row's last state, for which a CPU would copy its frozen weight per row.
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
+            ids = model.generate(
+                **batch,
+                **settings,
+                max_new_tokens=most_tokens,
+                eos_token_id=ends,
+                pad_token_id=tokenizer.pad_token_id,
+                logits_processor=rescoring(rescore, range(count), start),
+            )
         return tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
 
 
