@@ -38,7 +38,15 @@ def test_each_methods_options_go_to_its_own_candidates(settings):
     assert hinge["dvqa"] == {"tau": 3, "vision_branch": False, "hinge": True}
     assert list(settings("--betas 0 1e-3")) == ["plain", "blind", "cib-0", "cib-0.001"]
     assert settings("--tap final --candidate 'mine=--cib --tap unimodal'")["mine"].tap == "unimodal"
-    assert not {"prior-correction", "dvqa-type-candidates"} & set(settings("", generative=True))
+    assert "dvqa-type-candidates" not in settings("", generative=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_sweep_keeps_its_default_candidates(settings, tmp_path, version):
+    write(tmp_path / "sweep.json", {"format": "cibext-sweep", "version": version})
+    older, new = (settings(line, generative=True) for line in (f"--output {tmp_path}", ""))
+    assert list(new) == [*older, "split-words", "consistency", "prior-correction"] and len(older) == 11
+    assert (new["consistency"].consistency, new["prior-correction"].prior_correction) == (3, 1)
 
 
 def scores(clean, gain, spread=0.005, goal="perturbed"):
@@ -109,7 +117,7 @@ def test_it_resumes_tests_once_and_prints_a_command_that_trains_the_same_weights
     result = json.loads(cli(*words, "--json").splitlines()[0])
     assert len(asked) == 13 and result["goal"] == "shifted" and result["command"] in said
     stored = json.loads((tmp_path / "sweep" / "sweep.json").read_text())
-    assert (stored["version"], stored["cibext"]) == (2, cibext.__version__) and stored["result"]["test"] == result[
+    assert (stored["version"], stored["cibext"]) == (3, cibext.__version__) and stored["result"]["test"] == result[
         "test"
     ]
     for more in ["--betas", 0.1], ["--max-cost", 5], ["--test-also", "free"], ["--no-test"]:
@@ -159,7 +167,7 @@ def test_a_folder_of_other_files_or_a_newer_sweep_is_left_alone(words, cli, tmp_
     (folder := tmp_path / "sweep").mkdir()
     write(folder / "notes.json", {})
     assert "holds other files" in cli(*words, status=2)
-    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 3}, "upgrade cibext"):
+    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 4}, "upgrade cibext"):
         write(folder / "sweep.json", state)
         assert message in cli(*words, status=2)
     assert len(list(folder.iterdir())) == 2

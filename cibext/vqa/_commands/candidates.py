@@ -16,6 +16,13 @@ _METHODS = {"cib": Cib, "dvqa": Dvqa}
 # What all candidates must share to be compared.
 _FIXED = (*names(Data), "features", "images", "validation", "validation_questions", "seed", "blind")
 
+# What the SmolVLM study in docs/evidence.md adds to a generative model's default candidates.
+STUDIED: Recipes = {
+    "split-words": {"split_words": 0.25},
+    "consistency": {"split_words": 0.25, "consistency": 3.0},
+    "prior-correction": {"prior_correction": 1.0},
+}
+
 
 def usual(settings: Settings, kind: Kind, betas: Sequence[float], *, everything: bool) -> Recipes:
     """The candidates for the methods that are asked for, or else `everything`."""

@@ -29,11 +29,12 @@ class Sweep(Choosing, Settings):
         (),
         'add a candidate, a recipe to compare with plain training, as NAME=FLAGS, such as "noisy=--cib --noise-std '
         '1". Without --candidate, --betas, --cib and --dvqa, the sweep tries augmentation, prior correction, CIB and '
-        "D-VQA",
+        "D-VQA, and for a generative model also split words and consistency",
         adds_up=True,
     )
 
     def candidates(self) -> dict[str, Candidate]:
+        from cibext.vqa._audit.sweep import state_of
         from cibext.vqa._training.vlm import kind_of
 
         if self.blind or (self.betas and "beta" in self.given):
@@ -41,7 +42,9 @@ class Sweep(Choosing, Settings):
                 "a sweep trains a blind model anyway" if self.blind else "give --beta or --betas, not both"
             )
         everything = not (self.cib or self.betas or self.dvqa or self.candidate)
-        usual = candidates.usual(self, kind_of(self.model, self.backbone), self.betas, everything=everything)
+        usual = candidates.usual(self, kind := kind_of(self.model, self.backbone), self.betas, everything=everything)
+        if everything and kind == "generative" and state_of(self.output)["version"] > 2:
+            usual |= candidates.STUDIED
         recipes = candidates.with_own(usual, self.candidate)
         kinds = {n: kind_of(r.get("model", self.model), r.get("backbone", self.backbone)) for n, r in recipes.items()}
         return candidates.candidates(self, recipes, kinds)
