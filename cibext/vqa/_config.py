@@ -155,7 +155,7 @@ class Data(Columns):
 
 
 class Grid(Config):
-    """Grid features, which are computed from --images for a classifier that reads region features"""
+    """Grid features, which are computed from the images for a classifier that reads region features"""
 
     network: str | None = setting(
         None, f"the ResNet or ViT that computes them (default: the run's own, or {NETWORK})", CLASSIFIER, _REGIONS
@@ -278,7 +278,10 @@ class Training(Config):
         2e-5, "the peak learning rate, which with LoRA defaults to 2e-4", generative=lambda s: 2e-4 if s.lora else 2e-5
     )
     estimator_lr: Amount | None = setting(
-        None, "the learning rate of CIB's critic (default: 10 times --lr)", switched_on("cib", strict=False), _ESTIMATOR
+        None,
+        "the learning rate of CIB's critic (default: 10 times the model's)",
+        switched_on("cib", strict=False),
+        _ESTIMATOR,
     )
     warmup_steps: Amount = setting(1000, "warm-up steps, or if below 1, a fraction of all steps", generative=0.05)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "how the learning rate falls after warm-up")
@@ -358,7 +361,7 @@ class Cib(Config):
     visual_weight: Amount = _cib(1.0, "the weight of upper_v, the term that compresses the visual tokens")
     text_weight: Amount = _cib(1.0, "the weight of upper_l, the term that compresses the text tokens")
     noise_std: Sequence[Amount] = _cib(
-        (), "add Gaussian noise to the tokens at --tap: one standard deviation, or two for visual and text tokens"
+        (), "add Gaussian noise to the tokens at the tap: one standard deviation, or two for visual and text tokens"
     )
     tap: Literal["embedding", "unimodal", "final"] = _cib(
         "embedding",
@@ -386,7 +389,7 @@ class Cib(Config):
     hidden_dim: Count = _cib(384, "the hidden width of the critic and of a learned density", _ESTIMATOR)
     critic_embed: bool = _cib(True, "pass each modality's tokens through a linear layer before the critic")
     score_cap: Amount = _cib(10.0, "limit the critic's scores smoothly to this magnitude; 0 for no limit", _CRITIC)
-    min_std: Amount = _cib(0.01, "the smallest standard deviation of a token, with --pairing matched", _MATCHED)
+    min_std: Amount = _cib(0.01, "the smallest standard deviation of a token, under matched pairing", _MATCHED)
     logvar_range: tuple[float, float] = _cib((-4.0, 4.0), "the limits of a learned density's log-variance", _LEARNED)
 
     def cib_options(self) -> dict[str, Any] | None:
@@ -406,7 +409,7 @@ class Dvqa(Config):
         "add the sample loss, which penalises the true answer when the image or the question is swapped for another "
         "sample's; a classifier also gets bias branches",
     )
-    tau: Amount | None = _dvqa(None, "epochs before the sample loss starts (default: 0.6 times --epochs)", _NEGATIVES)
+    tau: Amount | None = _dvqa(None, "epochs before the sample loss starts (default: 60% of the epochs)", _NEGATIVES)
     sample_weight: Amount | None = _dvqa(
         None, "the sample loss's weight (default: 3; for generative models 1 / mean answer tokens)", _NEGATIVES
     )

@@ -392,7 +392,7 @@ def test_the_image_size_stays_with_the_run(toy, bases, tmp_path, monkeypatch, na
     train(toy, bases / name, tmp_path / "run", "--image-size", size, "--epochs", 1)
     sizes, answer = set(), prompts.Answerer.answer
     monkeypatch.setattr(
-        prompts.Answerer, "answer", lambda self, x: sizes.add(x["pixel_values"].shape[-1]) or answer(self, x)
+        prompts.Answerer, "answer", lambda self, x, _: sizes.add(x["pixel_values"].shape[-1]) or answer(self, x)
     )
     predict(toy, tmp_path / "run", tmp_path / "p.json")
     assert sizes == {size}
