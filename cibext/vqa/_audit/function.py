@@ -44,7 +44,7 @@ def audit(
         report: An HTML file to write the report to.
 
     Returns:
-        The object that `cibext audit --json` prints. Its `findings` are the conclusions as sentences, and its `probes`
+        What `cibext audit` prints as JSON. Its `findings` are the conclusions as sentences, and its `probes`
             have each probe's `accuracy` in percent, with a 95% `interval`.
 
     Example:

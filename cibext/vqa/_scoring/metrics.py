@@ -40,7 +40,7 @@ def score(
         per_question: Also return each question's accuracy, under `per_question`.
 
     Returns:
-        The object that `cibext score --json` prints. It has `accuracy`, from 0 to 100, and every other measure that the
+        What `cibext score` prints as JSON. It has `accuracy`, from 0 to 100, and every other measure that the
             data allows, such as the consensus of rephrased questions.
 
     Raises:
