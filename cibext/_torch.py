@@ -22,6 +22,8 @@ _dispatch_modes = _C._len_torch_dispatch_stack
 _in_function_mode = _C._is_torch_function_mode_enabled
 _in_jit_trace = _C._is_tracing
 
+IGNORED = -100  # cross_entropy's ignore_index: the label of a position that is not supervised
+
 
 def holds(flag: Tensor) -> bool:
     """`bool(flag)` for a tensor on the host. One without a value, as in a tracer, holds."""

@@ -2,8 +2,10 @@
 
 import csv
 import hashlib
+import io
 import re
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from cibext.cli import main as cibext
@@ -31,6 +33,14 @@ HELD_OUT = re.compile(r"shown in\?|imag\w+ plane|part of the body|image of\?|eva
 _OTHER_MEANING = re.compile(r"^is\b|^was\b|weighting|contrast")  # questions of type modality that ask something else
 
 
+def run(*words: object) -> str:
+    """What a cibext command prints."""
+    with redirect_stdout(io.StringIO()) as printed:
+        if status := cibext(list(map(str, words))):
+            raise SystemExit(status)
+    return printed.getvalue()
+
+
 def read(path: Path) -> Rows:
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
@@ -47,9 +57,8 @@ def make_parts(data: Path, folder: Path) -> Path:
     rows = read(data / "questions.csv")
     rows = [row for row in rows if row["question_type"] in WORDINGS and not HELD_OUT.search(row["question"])]
     source, parts = write(folder / "source.csv", rows), folder / "parts.csv"
-    flags = "--changed-priors", "--validation", "0.2", "--test", "0.3"
-    if status := cibext(["split", "--annotations", str(source), *flags, "--output", str(parts)]):
-        raise SystemExit(status)
+    flags = "--changed-priors", "--validation", 0.2, "--test", 0.3
+    print(run("split", "--annotations", source, *flags, "--output", parts), end="")
     counts: Counter[str] = Counter()
     kept = []
     # In an order that looks random, and spreads each part over many images.

@@ -1,4 +1,4 @@
-"""The study of SmolVLM on VQA-Med 2019, in docs/evidence.md. It takes hours, and the same command resumes it.
+"""A study of SmolVLM on VQA-Med 2019. It takes hours, and the same command resumes it.
 
     python examples/study_vlm.py --data VQA_MED_FOLDER --output study
 
@@ -8,16 +8,12 @@ questions in wordings that training never had. Flags that this script does not k
 """
 
 import argparse
-import io
 import json
 from collections.abc import Iterable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from _study_data import make_parts, make_wordings
-
-from cibext.cli import main as cibext
+from _study_data import make_parts, make_wordings, run
 
 SWEEP = (
     "--model HuggingFaceTB/SmolVLM-256M-Instruct --image-size 256 --prompt {question} --max-new-tokens 12 --epochs 2 "
@@ -32,14 +28,6 @@ CANDIDATES = {
     "dvqa": "--dvqa",
 }
 CORRECTIONS = {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.5, 1)}  # of the plain runs
-
-
-def run(*words: object) -> str:
-    """What a cibext command prints."""
-    with redirect_stdout(io.StringIO()) as printed:
-        if status := cibext(list(map(str, words))):
-            raise SystemExit(status)
-    return printed.getvalue()
 
 
 def sweep_flags() -> list[str]:

@@ -20,6 +20,13 @@ class MeanLog(TrainerCallback):
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Any] = {}
 
+    @classmethod
+    def over_processes(cls, trainer: Any) -> "MeanLog":
+        """A log of the means over all of that Trainer's processes, put first among its callbacks."""
+        log = cls(reduce=lambda means: trainer.accelerator.reduce(means, "mean"))
+        trainer.callback_handler.callbacks.insert(0, log)
+        return log
+
     def add(self, terms: Mapping[str, Tensor], count: Tensor | int = 1) -> None:
         for name, term in terms.items():
             self._sums[name] = self._sums.get(name, 0) + term.detach().float()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._torch import IGNORED as IGNORED
 from .._torch import unwrap, virtual_tokens
 from ._pairing import Pairing
 from ._probes import Site, watching
@@ -13,7 +14,6 @@ from ._probes import Site, watching
 Batch = Mapping[str, Any]
 Seen = Mapping[str, Tensor]
 
-IGNORED = -100  # the label of a position that is not supervised
 VIRTUAL = "num_virtual_tokens"  # under prompt tuning, the batch that an adapter sees has their number under this key
 
 

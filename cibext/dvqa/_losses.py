@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _checks
-
-IGNORED_LABEL = -100
+from .._torch import IGNORED
 
 
 def sample_loss(
@@ -84,7 +83,7 @@ def sequence_sample_loss(
     if true_logits is not None and true_logits.shape != negative_logits.shape:
         raise ValueError(f"true_logits must be {list(negative_logits.shape)}, got {list(true_logits.shape)}")
     # Only the answer's positions are kept: a float32 copy of all [B, S, V] logits would take gigabytes.
-    answer = labels[:, 1:] != IGNORED_LABEL
+    answer = labels[:, 1:] != IGNORED
     steps = (~answer).byte().argsort(dim=1, stable=True)[:, : int(answer.sum(dim=1).max()) if len(answer) else 0]
     negative, true = (
         None if x is None else x.take_along_dim(steps[..., None], 1) for x in (negative_logits, true_logits)
@@ -95,13 +94,13 @@ def sequence_sample_loss(
 
 def likelihood_loss(logits: Tensor, labels: Tensor, valid: Tensor | None, true_logits: Tensor | None) -> Tensor:
     """`sequence_sample_loss` where step t predicts `labels[:, t]`. It does not wait for the device."""
-    answer = labels != IGNORED_LABEL
+    answer = labels != IGNORED
     counted = _restrict(answer.any(dim=1), valid)
     used = answer & counted[:, None]
 
     def likelihood(scores: Tensor) -> Tensor:
         scores = _widen(scores.where(used[..., None], 0)).flatten(0, 1)
-        surprise = F.cross_entropy(scores, labels.long().where(used, IGNORED_LABEL).flatten(), reduction="none")
+        surprise = F.cross_entropy(scores, labels.long().where(used, IGNORED).flatten(), reduction="none")
         return (-surprise.view_as(labels).sum(dim=1)).exp()
 
     values = likelihood(logits)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks, _later
+from .._torch import IGNORED
 from ..backbones import Adapter, Pairs, find_handle, paused
 from ._known import KnownAnswers
-from ._losses import IGNORED_LABEL, likelihood_loss, sample_loss
+from ._losses import likelihood_loss, sample_loss
 from ._negatives import Mixer
 
 BATCH_KEYS = ("image_ids", "question_ids", "candidates")  # for the sample loss; the model must not receive them
@@ -79,7 +80,7 @@ class SampleLoss:
         count of supervised tokens.
         """
         if self.adapter.generative:
-            tokens = (targets[:, 1:] != IGNORED_LABEL).sum() if tokens is None else tokens
+            tokens = (targets[:, 1:] != IGNORED).sum() if tokens is None else tokens
             self._check_weight(tokens / len(targets))
         candidates = given.get("candidates")
         if self.adapter.generative and candidates is not None:
@@ -111,7 +112,7 @@ class SampleLoss:
             else:
                 true = scored[-1].scores if self._hinge else None
                 term = likelihood_loss(scores, there(labels), there(valid), true)
-                rows = (there(valid) & there(labels != IGNORED_LABEL).any(1)).sum()  # that the term is a mean of
+                rows = (there(valid) & there(labels != IGNORED).any(1)).sum()  # that the term is a mean of
                 shares[side] = (rows / there(tokens).clamp(min=1)).to(targets.device)
             terms[side] = term.to(targets.device)
         sample = sum(self.sides[side] * term for side, term in terms.items())

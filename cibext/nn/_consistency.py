@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-
-_IGNORED = -100
+from .._torch import IGNORED
 
 
 def consistency_loss(
@@ -60,5 +59,5 @@ def _at_answers(view: str, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tens
             f"logits_{view} must be [B, S, V] and labels_{view} [B, S], got {[*logits.shape]} and {[*labels.shape]}."
         )
     following = labels[:, 1:].to(logits.device)
-    rows, steps = torch.nonzero(following != _IGNORED, as_tuple=True)
+    rows, steps = torch.nonzero(following != IGNORED, as_tuple=True)
     return rows, following[rows, steps].long(), logits[rows, steps]

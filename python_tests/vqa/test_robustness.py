@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from cibext import consistency_loss
 from cibext.vqa._config import Settings
+from cibext.vqa._data.records import Question
 from cibext.vqa._training import consistency, priors, prompts
 from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.batches import Batcher
@@ -63,7 +64,8 @@ def collated(monkeypatch, collator):
 @pytest.mark.parametrize("make", [chat.tokenizer, word_pieces])
 def test_split_words_spell_the_same_and_follow_the_rate_and_the_room(make):
     tokenizer = make()
-    augmenter, ids = Augmenter(Settings(split_words=0.25), tokenizer, [TEXT]), tokenizer(" picture" * 400)["input_ids"]
+    augmenter = Augmenter(Settings(split_words=0.25), tokenizer, [Question(question_id=0, image_id="0", text=TEXT)])
+    ids = tokenizer(" picture" * 400)["input_ids"]
     cut = [token for own in augmenter.pieces(ids, TEXT, 0, 999) for token in own]
     assert tokenizer.decode(cut) == tokenizer.decode(ids) and 70 < len(cut) - len(ids) < 130
     assert sum(map(len, augmenter.pieces(ids, TEXT, 0, 5))) == len(ids) + 5

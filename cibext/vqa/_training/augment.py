@@ -1,12 +1,13 @@
 """Augmentation that depends on the seed, the epoch and the sample alone, so that a resumed run repeats it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cibext.vqa._config import Settings
 from cibext.vqa._data.corruptions import add_typos, drop_words, noisy_features, noisy_picture, on_first_line
+from cibext.vqa._data.records import Question
 from cibext.vqa._messages import SettingError
 
 Draw = int | None  # the sample whose random changes a row gets; None for a row that stays clean
@@ -15,14 +16,16 @@ Draw = int | None  # the sample whose random changes a row gets; None for a row 
 class Augmenter:
     """With the default settings it changes nothing."""
 
-    def __init__(self, settings: Settings | None = None, tokenizer: Any = None, texts: Iterable[str] = ()) -> None:
-        """`tokenizer` and the training questions' `texts` are for splitting words."""
+    def __init__(
+        self, settings: Settings | None = None, tokenizer: Any = None, questions: Sequence[Question] = ()
+    ) -> None:
+        """`tokenizer` and the training `questions` are for splitting words."""
         self._settings = settings = settings or Settings()
         self.splits, self.epoch = bool(settings.split_words), 0
         self.changes_text = bool(settings.drop_words or settings.typos or self.splits)
         self._tokenizer, self._vocabulary = tokenizer, tokenizer.get_vocab() if self.splits else {}
         self._known: dict[int, tuple[str, list[list[int]]]] = {}
-        tokens = (token for text in texts for token in tokenizer(text, add_special_tokens=False)["input_ids"])
+        tokens = (token for q in questions for token in tokenizer(q.text or "", add_special_tokens=False)["input_ids"])
         if self.splits and not any(self._cuts(token)[1] for token in tokens):
             raise SettingError("this tokenizer has no subwords to cut the questions into", "leave out {split_words}")
 

@@ -50,9 +50,7 @@ class ClassifierJob:
         dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         self._config = models.make_config(self.family, self._base, self._overrides, tokenizer, count, dim)
         batcher_of = partial(Batcher, source, tokenizer, self.family, self._config, settings.max_tokens)
-        self._batcher = batcher_of(
-            questions, self._targets, Augmenter(settings, tokenizer, (q.text or "" for q in questions))
-        )
+        self._batcher = batcher_of(questions, self._targets, Augmenter(settings, tokenizer, questions))
         self._held_out = batcher_of(held_out) if held_out else self._batcher
         set_seed(settings.seed)
         log_odds = heads.prior(self._targets, count)
@@ -144,8 +142,7 @@ class _Objective(Term):
 
     def __init__(self, trainer: Trainer, objective: DVQA) -> None:
         self._trainer, self._objective, self._handle = trainer, objective, find_handle(objective)
-        self._log = MeanLog(reduce=lambda means: trainer.accelerator.reduce(means, "mean"))
-        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._log = MeanLog.over_processes(trainer)
 
     @contextmanager
     def batch(self, model: Any, inputs: Any) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cibext._torch import IGNORED
 from cibext._trainer import MeanLog, Term
 from cibext.backbones import adapter_for, recording
 from cibext.nn import consistency_loss
@@ -20,8 +21,7 @@ class Consistency(Term):
     def __init__(self, trainer: Any, backbone: nn.Module, weight: float) -> None:
         self._trainer, self._backbone, self._weight = trainer, backbone, weight
         self._adapter = adapter_for(backbone)
-        self._log = MeanLog(reduce=lambda means: trainer.accelerator.reduce(means, "mean"))
-        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._log = MeanLog.over_processes(trainer)
 
     @contextmanager
     def loss(self, inputs: Any, share: Any) -> Iterator[Any]:
@@ -34,7 +34,7 @@ class Consistency(Term):
             labels = self._adapter.answer_labels(inputs)
             term = consistency_loss(*seen["scores"].chunk(2), *labels.chunk(2))
             if share.tokens is not None:  # like the task's loss, a mean over the whole step's tokens
-                part = part * (labels[:, 1:] >= 0).sum() / share.tokens
+                part = part * (labels[:, 1:] != IGNORED).sum() / share.tokens
         else:
             term = consistency_loss(*seen["scores"].flatten(1).chunk(2))
         self._log.add({"consistency": term})

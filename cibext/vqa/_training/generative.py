@@ -41,9 +41,7 @@ class GenerativeJob:
         model, processor, self._inputs = vlm.load(family, self._source, dtype, device, settings.load_in_4bit)
         family.fit_images(processor, model.config, settings.image_size)
         prompter_of = partial(Prompter, source, family, processor, model.config, settings, settings.max_tokens)
-        self._prompter = prompter_of(
-            questions, Augmenter(settings, processor.tokenizer, (q.text or "" for q in questions))
-        )
+        self._prompter = prompter_of(questions, Augmenter(settings, processor.tokenizer, questions))
         self._held_out = prompter_of(held_out) if held_out else self._prompter
         self._prompter.check_answers()
         set_seed(settings.seed)

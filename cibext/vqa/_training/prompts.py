@@ -11,9 +11,8 @@ import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
-from cibext._torch import unwrap
+from cibext._torch import IGNORED, unwrap
 from cibext._trainer import Term
-from cibext.backbones._adapter import IGNORED
 from cibext.backbones.families import Generator, Inputs, Rescore
 from cibext.vqa._config import Asking, Loading
 from cibext.vqa._data.records import Question, fold
