@@ -11,8 +11,8 @@ from pathlib import Path
 from cibext.cli import main as cibext
 
 Rows = list[dict[str, str]]
-SIZES = {"train": 1200, "val": 160, "val_shifted": 120, "test": 400, "test_shifted": 300}  # questions
-REWORDED = 150  # of the test questions
+SIZES = {"train": 1200, "val": 160, "val_shifted": 120, "test": 320, "test_shifted": 240}  # questions
+REWORDED = 100  # of the test questions
 
 # VQA-Med asks each of these three things in many ways. No part has a question that matches HELD_OUT, which covers
 # these wordings and their near copies.
