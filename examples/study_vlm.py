@@ -1,4 +1,4 @@
-"""A study of SmolVLM on VQA-Med 2019. It takes hours, and the same command resumes it.
+"""The study of SmolVLM on VQA-Med 2019, in docs/evidence.md. It takes hours, and the same command resumes it.
 
     python examples/study_vlm.py --data VQA_MED_FOLDER --output study
 
@@ -27,7 +27,8 @@ CANDIDATES = {
     "cib": "--cib --beta 1e-4 --tap final --queue 64 --critic dot --lower infonce --estimator-lr 1e-3",
     "dvqa": "--dvqa",
 }
-CORRECTIONS = {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.5, 1)}  # of the plain runs
+CORRECTIONS = {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.5, 0.7, 1)}  # of the plain runs
+TESTED = *CANDIDATES, "prior-0.7"  # the weakest correction that gained 5 points under shift on validation
 
 
 def sweep_flags() -> list[str]:
@@ -56,7 +57,7 @@ def new_wordings(folder: Path, images: Path, table: Path, seeds: list[int]) -> d
 
 
 def tables(result: dict[str, Any]) -> list[str]:
-    """The test part's accuracies, each probe's, and the new wordings', in Markdown."""
+    """In Markdown: the test's results, each probe's, the new wordings', and the corrections' on validation."""
 
     def change(found: dict[str, Any]) -> str:
         return "{:+.1f} [{:+.1f}, {:+.1f}]".format(found["difference"], *found["interval"]).replace("-", "−")
@@ -65,10 +66,10 @@ def tables(result: dict[str, Any]) -> list[str]:
         lines = [heading, ["---"] * len(heading), *([f"`{name}`", *cells] for name, cells in rows.items())]
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    def of_test(names: Iterable[str], *measures: str) -> str:
-        rows = {name: [change(result["test"][name][measure]) for measure in measures] for name in names}
-        rows["plain"] = [f"{result['test']['plain'][measure]['accuracy']:.1f}" for measure in measures]
-        return markdown(["Candidate", *(measure.replace("_", " ").capitalize() for measure in measures)], rows)
+    def of_part(part: str, names: Iterable[str], *measures: str) -> str:
+        rows = {name: [change(result[part][name][measure]) for measure in measures] for name in names}
+        rows["plain"] = [f"{result[part]['plain'][measure]['accuracy']:.1f}" for measure in measures]
+        return markdown([text.replace("_", " ").capitalize() for text in (f"{part} part", *measures)], rows)
 
     wordings = {
         name: [
@@ -79,9 +80,10 @@ def tables(result: dict[str, Any]) -> list[str]:
         for name, own in result["wordings"].items()
     }
     return [
-        of_test(result["test"], "clean", "perturbed", "shifted"),
-        of_test(["plain", *CANDIDATES], *PROBES),
-        markdown(["Candidate", "Seen", "New", "New, against plain", *(f"CS({k})" for k in "1234")], wordings),
+        of_part("test", result["test"], "clean", "perturbed", "shifted"),
+        of_part("test", ["plain", *CANDIDATES], *PROBES),
+        markdown(["Test part", "Seen", "New", "New, against plain", *(f"CS({k})" for k in "1234")], wordings),
+        of_part("validation", ["plain", *CORRECTIONS], "clean", "perturbed", "shifted"),
     ]
 
 
@@ -96,7 +98,7 @@ def main(words: list[str] | None = None) -> None:
     (folder := args.output).mkdir(parents=True, exist_ok=True)
     parts, images = make_parts(args.data, folder), args.data / "images"
     inputs = "--annotations", parts, "--images", images, "--output", folder / "sweep"
-    ending = ["--no-test"] if args.no_test else ["--test-also", "all"]
+    ending = ["--no-test"] if args.no_test else ["--test-also", *TESTED]
     print(run("sweep", *inputs, *sweep_flags(), "--validate-steps", 10**6, *ending, *more))
     if not args.no_test:
         result = json.loads((folder / "sweep" / "sweep.json").read_text(encoding="utf-8"))["result"]

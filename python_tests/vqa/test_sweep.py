@@ -46,7 +46,7 @@ def test_an_older_sweep_keeps_its_default_candidates(settings, tmp_path, version
     write(tmp_path / "sweep.json", {"format": "cibext-sweep", "version": version})
     older, new = (settings(line, generative=True) for line in (f"--output {tmp_path}", ""))
     assert list(new) == [*older, "split-words", "consistency", "prior-correction"] and len(older) == 11
-    assert (new["consistency"].consistency, new["prior-correction"].prior_correction) == (3, 1)
+    assert (new["consistency"].consistency, new["prior-correction"].prior_correction) == (3, 0.7)
 
 
 def scores(clean, gain, spread=0.005, goal="perturbed"):

@@ -16,11 +16,11 @@ _METHODS = {"cib": Cib, "dvqa": Dvqa}
 # What all candidates must share to be compared.
 _FIXED = (*names(Data), "features", "images", "validation", "validation_questions", "seed", "blind")
 
-# What the study in examples/study_vlm.py adds to a generative model's default candidates.
+# What the SmolVLM study in docs/evidence.md adds to a generative model's default candidates.
 STUDIED: Recipes = {
     "split-words": {"split_words": 0.25},
     "consistency": {"split_words": 0.25, "consistency": 3.0},
-    "prior-correction": {"prior_correction": 1.0},
+    "prior-correction": {"prior_correction": 0.7},
 }
 
 
