@@ -1,4 +1,4 @@
-"""`examples/study_vlm.py`, from end to end on a tiny model."""
+"""`examples/study_vlm.py`: its published tables, and a run from end to end on a tiny model."""
 
 import importlib
 import json
@@ -16,6 +16,13 @@ ASKED = {"plane": "what plane is this picture?", "organ": "what organ?", "modali
 def example(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     return importlib.import_module
+
+
+def test_the_manual_shows_the_committed_results(example):
+    result = json.loads((ROOT / "benchmarks/results/study-smolvlm.json").read_text(encoding="utf-8"))
+    page = (ROOT / "docs/evidence.md").read_text(encoding="utf-8")
+    for table in example("study_vlm").tables(result):
+        assert table in page
 
 
 @pytest.mark.slow
@@ -37,6 +44,7 @@ def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_
 
     assert {row["question"] for row in data.read(tmp_path / "out/parts.csv")} == set(ASKED.values())
     result = json.loads((tmp_path / "out/results.json").read_text())
-    assert list(result["test"]) == ["plain", "blind", *study.CANDIDATES, *study.CORRECTIONS]
+    assert list(result["validation"]) == ["plain", "blind", *study.CANDIDATES, *study.CORRECTIONS]
+    assert set(result["test"]) == {"plain", "blind", result["choice"], *study.TESTED}
     assert [result["wordings"]["cib"][part]["questions"] for part in ("seen", "new")] == [4, 12]
     assert "CS(4)" in capsys.readouterr().out
