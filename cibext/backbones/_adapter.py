@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import IGNORED as IGNORED
 from .._torch import unwrap, virtual_tokens
 from ._pairing import Pairing
 from ._probes import Site, watching

@@ -45,6 +45,7 @@ def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_
     assert {row["question"] for row in data.read(tmp_path / "out/parts.csv")} == set(ASKED.values())
     result = json.loads((tmp_path / "out/results.json").read_text())
     assert list(result["validation"]) == ["plain", "blind", *study.CANDIDATES, *study.CORRECTIONS]
-    assert set(result["test"]) == {"plain", "blind", result["choice"], *study.TESTED}
+    tested = "plain", "blind", result["choice"], *study.TESTED
+    assert list(result["test"]) == [name for name in result["validation"] if name in tested]
     assert [result["wordings"]["cib"][part]["questions"] for part in ("seen", "new")] == [4, 12]
     assert "CS(4)" in capsys.readouterr().out

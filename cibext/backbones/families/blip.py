@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch import unwrap
-from .._adapter import IGNORED, Adapter, Batch, Seen
+from ..._torch import IGNORED, unwrap
+from .._adapter import Adapter, Batch, Seen
 from .._probes import Site
 from ._family import Config, Family, Generator, Inputs, Rescore, has_stock_forward, rescoring
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...._torch import unwrap
-from ..._adapter import IGNORED, VIRTUAL, Adapter, Batch, Seen, Tokens
+from ...._torch import IGNORED, unwrap
+from ..._adapter import VIRTUAL, Adapter, Batch, Seen, Tokens
 from ..._pairing import Pairing
 from ..._probes import Site
 from ._pairing import SequencePairing, refusal

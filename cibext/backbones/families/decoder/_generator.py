@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._adapter import IGNORED
+from ...._torch import IGNORED
 from .._family import Config, Generator, Inputs, Rescore, rescoring
 from ._adapter import DecoderAdapter
 

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...._hashing import fingerprint
-from ...._torch import unwrap, virtual_tokens
+from ...._torch import IGNORED, unwrap, virtual_tokens
 from ... import _outputs
-from ..._adapter import IGNORED
 from ..._pairing import Pairing, Pairs, Scored
 from ._images import ImageInputs
 from ._runs import AFTER, ANSWER, BEFORE, cut, sources

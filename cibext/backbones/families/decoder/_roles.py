@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .... import _later
-from ..._adapter import IGNORED, Batch
+from ...._torch import IGNORED
+from ..._adapter import Batch
 from ._samples import Samples, token_mask
 from ._template import Template, read_template
 
