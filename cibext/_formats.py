@@ -1,11 +1,9 @@
 """The guard on every stored format's version."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:  # the commands read stored formats without torch
-    from torch import Tensor, nn
+import torch
+from torch import Tensor, nn
 
 _STATE_VERSION = 1  # of every module's state dict
 
@@ -19,8 +17,6 @@ def refuse_newer(what: object, version: int, newest: int) -> None:
 
 def version_state(module: nn.Module) -> None:
     """Give the module's state dict a version, and refuse a newer one before anything is loaded."""
-    import torch
-
     # A buffer, because safetensors drops a state dict's metadata and refuses extra state that is no tensor.
     module.register_buffer("format_version", torch.tensor(_STATE_VERSION))
     module.register_state_dict_post_hook(_write)

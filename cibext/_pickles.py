@@ -7,34 +7,59 @@ release, this one's too. It cannot rely on the model around the object, which ma
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from . import _formats, _layers
-from .backbones import DecoderAdapter, Handle, ModuleAdapter, _adapter, _probes, models
-from .backbones._proof import Proof
-from .backbones._ratio import GradientRatio
-from .backbones._vitals import Vitals
-from .backbones.families import blip, lxmert, uniter, updn, vilbert, vilt, visualbert, vlbert
-from .backbones.families.decoder._roles import RoleFinder
+from . import _formats, _layers, _torch
+from ._adapters import DecoderAdapter, ModuleAdapter, _adapter, _hooks, _modules, families
+from ._adapters.families import blip, uniter, updn, vlbert
+from ._adapters.families.decoder._roles import RoleFinder
+from ._regulariser import Handle
+from ._regulariser._options import Options
+from .backbones import models
 from .backbones.models import _updn
 from .dvqa import DVQA, BiasBranches, SampleLoss, _branches
 from .nn import CIBLoss, _critic
 
 State = dict[str, Any]
 
-_MOVED: dict[str, list[type]] = {
-    "backbones._compact": [uniter.UniterAdapter, vilbert.VilbertAdapter, vlbert.VLBertAdapter],
-    "backbones._decoders": [DecoderAdapter],
-    "backbones._encoders": [blip.BlipAdapter, lxmert.LxmertAdapter, vilt.ViltAdapter, visualbert.VisualBertAdapter],
-    "dvqa._layers": [_layers.NormedLinear],
-    "dvqa._updn": [_updn.UpDn, _updn.UpDnOutput, _updn._Attention, _updn._JointNorm, _updn._QuestionEncoder],
+
+class _Dropped:
+    """Stands for a part of an old handle, whose hooks are about to be placed anew."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_load", "_save_pretrained", "on_input", "on_output"):
+            raise AttributeError(name)
+        return self.__init__  # type: ignore[misc]
+
+
+def _of(*modules: ModuleType) -> State:
+    return {name: value for module in modules for name, value in vars(module).items() if isinstance(value, type)}
+
+
+_FAMILIES = [module for name, module in sys.modules.items() if name.startswith(families.__name__)]
+_MOVED: dict[str, State] = {
+    **{each.__name__.replace("cibext._adapters", "backbones"): _of(each) for each in _FAMILIES},
+    **dict.fromkeys(("backbones._compact", "backbones._encoders"), _of(*_FAMILIES)),
+    "backbones._adapter": _of(_adapter, _modules),
+    "backbones._decoders": {"DecoderAdapter": DecoderAdapter},
+    "backbones._handle": {"Handle": Handle},
+    "backbones._modules": _of(_modules),
+    "backbones._outside": {"Outside": _Dropped},
+    "backbones._probes": {"Site": _hooks.Site, "Probes": _Dropped, "_Probe": _Dropped},
+    "backbones._proof": {"Proof": _Dropped},
+    "backbones._ratio": {"GradientRatio": _Dropped},
+    "backbones._vitals": {"Vitals": _Dropped},
+    "backbones._attach": {"Handle": Handle},
+    "dvqa._layers": _of(_layers),
+    "dvqa._updn": _of(_updn) | {"_UpDnAdapter": updn.UpDnAdapter},
 }
 for _name, _classes in _MOVED.items():
     sys.modules[f"cibext.{_name}"] = _module = ModuleType(f"cibext.{_name}")
-    vars(_module).update({each.__name__: each for each in _classes})
-vars(sys.modules["cibext.dvqa._updn"])["_UpDnAdapter"] = updn.UpDnAdapter
-vars(_adapter)["ModuleAdapter"] = ModuleAdapter
+    vars(_module).update(_classes)
 vars(_branches)["_refuse_newer"] = _formats._read
 
 
@@ -49,8 +74,6 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
 
 
 _upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue"} - state["_modules"].keys()) | state)
-_upgrades(ModuleAdapter)(lambda state: {"_channels_first": {"visual": False, "text": False}} | state)
-_upgrades(_probes._Probe)(lambda state: {"change": None} | state)
 _upgrades(BiasBranches)(lambda state: {"detach_joint": False} | state)
 _upgrades(blip.BlipAdapter)(lambda state: {"_pad_token_id": 0} | state)  # BLIP's own; `_dvqa` reads the model's
 _upgrades(uniter.UniterAdapter)(lambda state: {"_masks": models.UniterForQuestionAnswering.masks} | state)
@@ -58,12 +81,51 @@ _upgrades(vlbert.VLBertAdapter)(lambda state: {"_masks": models.VLBertForQuestio
 _upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_token_ids"], ())} | state)
 
 
-@_upgrades(Handle)
-def _handle(state: State) -> State:
-    if "cib" in state:
-        state |= {"_cib": state.pop("cib"), "_proof": Proof(state["_tap"]), "_vitals": Vitals()}
-    added = {"_noise": {}, "_noise_paused": False, "_ratio": GradientRatio(), "_step": None}
-    return added | {"_outside": None, "_virtual": 0, "_picks_scope": False} | state
+@_upgrades(ModuleAdapter)
+def _module_adapter(state: State) -> State:
+    sites = state["taps"]["embedding"]
+    if sites["text"].call == -1:  # the second call of a shared module
+        sites["text"] = sites["text"]._replace(call=1)
+    return {"_channels_first": {"visual": False, "text": False}} | state
+
+
+def _load_handle(handle: Handle, state: State) -> None:
+    vars(handle).update(state)
+    if "_options" in state:
+        return
+    if (model := state["_model"]) is None or vars(model):
+        _attach_again(handle)
+    else:  # pickle will look for this on the model, once the rest is there
+        vars(model)["__setstate__"] = partial(_load_model, model, handle)
+
+
+def _load_model(model: Any, handle: Handle, state: State) -> None:
+    del vars(model)["__setstate__"]
+    model.__setstate__(state)
+    _attach_again(handle)
+
+
+def _attach_again(handle: Any) -> None:
+    """Until 0.3.0 the loss was a child of the model, or under a Trainer was kept outside it."""
+    old = dict(vars(handle))
+    model, cib, outside = old["_model"], old.get("_cib") or old["cib"], vars(old.get("_outside") or _Dropped())
+    for hook in [*old["_hooks"], *old["_probes"]._hooks, *filter(None, [outside.get("_hook")])]:
+        hook.remove()
+    vars(handle).clear()
+    options = Options(old["adapter"], old["_tap"], {} if old.get("_picks_scope") else {"scope": None})
+    if model is None:  # it had been removed
+        vars(handle).update(_model=None, _cib=cib, _options=options, _noise={}, adapter=old["adapter"], output=None)
+    else:
+        cib = _torch.children(model).pop("cib", None) or vars(model)["cib"]
+        if isinstance(getattr(vars(model).get("save_pretrained"), "__self__", None), _Dropped):
+            del vars(model)["save_pretrained"]
+    options.adopt(cib, None)
+    if model is not None:
+        Handle.__init__(handle, model, options, cib, old["_add_to_loss"], next(iter(old.get("_noise", {}).values()), 0))
+        handle._loss_kwargs = old.get("_loss_kwargs")
+
+
+Handle.__setstate__ = _load_handle  # type: ignore[attr-defined]
 
 
 @_upgrades(CIBLoss)
@@ -73,7 +135,7 @@ def _loss(state: State) -> State:
         width = critic.readout.in_features if critic else density.p_mu[0].out_features if density else 384
         state |= {"hidden_dim": width, "score_cap": critic.score_cap if critic else 10.0}
         state["logvar_range"] = density.logvar_range if density else (-4.0, 4.0)
-    return {"critic_embed": True, "visual_weight": 1.0, "text_weight": 1.0, "queue": 0} | state
+    return {"critic_embed": True, "visual_weight": 1.0, "text_weight": 1.0, "queue": 0, "detach_text": False} | state
 
 
 @_upgrades(SampleLoss)

@@ -1,4 +1,7 @@
-"""Every private name of torch that the package uses. `python_tests/test_torch_internals.py` checks each."""
+"""Every private name of torch that the package uses. `python_tests/test_torch_internals.py` checks each.
+
+Each is looked up when it is used, so that one which torch renames cannot break `import cibext`.
+"""
 
 import sys
 from collections.abc import Callable
@@ -12,17 +15,34 @@ from torch.nn.modules import module as _module
 
 _C: Any = torch._C
 
-below_autograd = _C._AutoDispatchBelowAutograd  # a context in which an op skips its autograd kernel
-any_requires_grad = _C._any_requires_grad
-in_transform = _C._are_functorch_transforms_active  # of torch.func
-any_autocast = _C._is_any_autocast_enabled
-without_autocast = _C._DisableAutocast  # a context, cheaper than torch.autocast(enabled=False)
-assert_async = torch._assert_async
-_dispatch_modes = _C._len_torch_dispatch_stack
-_in_function_mode = _C._is_torch_function_mode_enabled
-_in_jit_trace = _C._is_tracing
-
 IGNORED = -100  # cross_entropy's ignore_index: the label of a position that is not supervised
+
+
+def below_autograd() -> Any:
+    """A context in which an op skips its autograd kernel."""
+    return _C._AutoDispatchBelowAutograd()
+
+
+def any_requires_grad(*args: Any) -> bool:
+    return _C._any_requires_grad(*args)
+
+
+def in_transform() -> bool:
+    """Inside a transform of torch.func."""
+    return _C._are_functorch_transforms_active()
+
+
+def any_autocast() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def without_autocast() -> Any:
+    """A context, cheaper than `torch.autocast(enabled=False)`."""
+    return _C._DisableAutocast()
+
+
+def assert_async(flag: Tensor, message: str = "") -> None:
+    torch._assert_async(flag, message)
 
 
 def holds(flag: Tensor) -> bool:
@@ -73,14 +93,19 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode differentiation, whose functions must be pure."""
+    return in_transform() or in_forward_mode()
+
+
 def is_unobserved() -> bool:
     """Whether no compiler, tracer, mode or transform is waiting to see the next op."""
     return not (
         is_compiling()
-        or _dispatch_modes()
-        or _in_function_mode()
-        or in_transform()
-        or _in_jit_trace()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
         or forward_ad._current_level >= 0
     )
 

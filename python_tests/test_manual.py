@@ -17,8 +17,8 @@ import torch
 from PIL import Image
 
 import cibext
-from cibext.backbones.families import GENERATORS
 from cibext.cli import COMMANDS
+from cibext.vqa._families import GENERATORS
 
 from .backbones import chat
 from .conftest import ROOT

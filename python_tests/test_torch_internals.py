@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
-from cibext import _later, _torch
+from cibext import _deferred_reads, _torch
 
 from .conftest import ROOT
 from .ops.cases import Dispatched
@@ -92,8 +92,8 @@ def test_an_asynchronous_assertion_fails():
 def test_a_flag_on_a_device_is_acted_on(device):
     acted = []
     for flag in (True, False):
-        _later.unless(torch.tensor(flag, device=device), lambda flag=flag: acted.append(flag))
-    _later.settle(wait=True)
+        _deferred_reads.unless(torch.tensor(flag, device=device), lambda flag=flag: acted.append(flag))
+    _deferred_reads.settle(wait=True)
     assert acted == [False]
 
 

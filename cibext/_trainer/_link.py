@@ -57,8 +57,9 @@ class Term(TrainerCallback):
         """Around `compute_loss` for a training batch. It may give a function, which afterwards adds to the loss."""
         return nullcontext()
 
-    def save(self, folder: str) -> None:
-        """After the model was saved there, in the processes that save."""
+    def saving(self, folder: str) -> AbstractContextManager[Any]:
+        """Around `save_model`, in every process."""
+        return nullcontext()
 
 
 def link_of(trainer: Any) -> "Link":
@@ -91,8 +92,8 @@ class Link:
             own = getattr(trainer, name)
             setattr(trainer, name, update_wrapper(partial(stand_in, own), own))
 
-    def add(self, term: Term) -> None:
-        self._terms.append(term)
+    def add(self, term: Term, *, first: bool = False) -> None:
+        self._terms.insert(0 if first else len(self._terms), term)
         self._trainer.callback_handler.callbacks.insert(0, term)
 
     def find(self, kind: type[T]) -> T | None:
@@ -171,6 +172,7 @@ class Link:
         return Share(1 / batches, torch.as_tensor(num_items_in_batch) / (batches * processes))
 
     def _save_model(self, own: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        own(output_dir, *args, **kwargs)
-        for term in self._active() if self._trainer.args.should_save else ():
-            term.save(self._trainer.args.output_dir if output_dir is None else output_dir)
+        with ExitStack() as stack:
+            for term in self._active():
+                stack.enter_context(term.saving(self._trainer.args.output_dir if output_dir is None else output_dir))
+            own(output_dir, *args, **kwargs)

@@ -5,6 +5,7 @@ other names are their parts.
 """
 
 from ..backbones.models import UpDn
+from ._add import add_sample_loss
 from ._algorithm import DVQA
 from ._branches import BiasBranches, mean_by_group
 from ._known import KnownAnswers
@@ -13,7 +14,6 @@ from ._negatives import negative_batches
 from ._pairs import negative_indices
 from ._sample import BATCH_KEYS as BATCH_KEYS
 from ._sample import SampleLoss as SampleLoss
-from ._trainer import add_sample_loss
 
 __all__ = [
     "DVQA",

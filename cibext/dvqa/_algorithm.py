@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks, _torch
+from .._adapters import Adapter, Features, adapter_for, recording
 from .._formats import version_state
+from .._regulariser import find_handle
 from .._torch import unwrap
-from ..backbones import Adapter, Features, adapter_for, find_handle, recording
 from ._branches import BiasBranches
 from ._known import KnownAnswers
 from ._losses import answer_loss
@@ -100,6 +101,8 @@ class DVQA(nn.Module):
 
     accepts_loss_kwargs = False  # tells Trainer to divide the loss by the accumulation steps itself
 
+    wraps_model = True  # `attach` goes to the model inside
+
     def __init__(
         self,
         model: nn.Module,
@@ -174,7 +177,7 @@ class DVQA(nn.Module):
             trainer = Trainer(dvqa, args, train_dataset=data, callbacks=[dvqa.trainer_callback()])
             ```
         """
-        from .._trainer import DVQACallback  # imports transformers
+        from ._term import DVQACallback  # transformers is slow to load
 
         return DVQACallback(self)
 
@@ -264,7 +267,7 @@ class DVQA(nn.Module):
         handle = find_handle(self.model)
         before = None if handle is None else handle.output
         features = self._adapter.run(self.model, batch)
-        if handle is None or handle.output is before or not handle._add_to_loss:
+        if handle is None or handle.output is before or not handle.add_to_loss:
             return features, None
         return features, handle.output.loss
 

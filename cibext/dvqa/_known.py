@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks
+from .._adapters import Adapter, adapter_for
 from .._hashing import combine
-from ..backbones import Adapter, adapter_for
 from ._targets import take_targets
 
 SIDES = ("image", "question")

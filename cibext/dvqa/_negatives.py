@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _later
-from ..backbones import Adapter, Pairs, adapter_for
+from .. import _checks, _deferred_reads
+from .._adapters import Adapter, Pairs, adapter_for
 from ._known import SIDES, KnownAnswers
 from ._pairs import negative_indices, partners_among, partners_differing_in_both
 from ._targets import take_targets
@@ -118,7 +118,7 @@ class Mixer:
                 f"known_answers does not know a training row's own {side} and answer, so it cannot spare its partners. "
                 f"Build it from the whole training set, with {side}_ids if augmentation or padding changes them."
             )
-            _later.unless(
+            _deferred_reads.unless(
                 (shares_answer.diagonal() | self._unanswered).all(), lambda: warnings.warn(message, stacklevel=2)
             )
         allowed = (images[:, None] != images) & ~shares_answer

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _later
+from .. import _checks, _deferred_reads
+from .._adapters import Adapter, Pairs
+from .._regulariser import find_handle, paused
 from .._torch import IGNORED
-from ..backbones import Adapter, Pairs, find_handle, paused
 from ._known import KnownAnswers
 from ._losses import likelihood_loss, sample_loss
 from ._negatives import Mixer
@@ -134,7 +135,7 @@ class SampleLoss:
 
         if (weight := self.weight or 0) and not (self._weight_checked or torch.compiler.is_compiling()):
             self._weight_checked = True
-            _later.on_host(length, warn)
+            _deferred_reads.on_host(length, warn)
 
 
 def _on_device_of(other: Tensor, tensor: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _later
-from ..backbones import Adapter
+from .. import _deferred_reads
+from .._adapters import Adapter
 
 
 def take_targets(adapter: Adapter, labels: Tensor | None, batch: dict[str, Any]) -> Tensor | None:
@@ -22,7 +22,9 @@ def take_targets(adapter: Adapter, labels: Tensor | None, batch: dict[str, Any])
         return None
     targets, count = given[0], adapter.num_answers
     if targets.dim() == 1 and not targets.is_floating_point():
-        _later.require(((targets >= 0) & (targets < count)).all(), f"Integer labels must be from 0 to {count - 1}.")
+        _deferred_reads.require(
+            ((targets >= 0) & (targets < count)).all(), f"Integer labels must be from 0 to {count - 1}."
+        )
         return (targets[:, None] == torch.arange(count, device=targets.device)).long()
     if targets.dim() != 2 or targets.shape[1] != count:
         raise ValueError(

@@ -13,8 +13,11 @@ from typing import NoReturn
 
 from ._consistency import consistency_loss
 from ._estimators import CLUB, JSD, MINE, NWJ, InfoNCE, L1Out
+from ._loss import CHOICES as CHOICES
+from ._loss import DEFAULTS as DEFAULTS
 from ._loss import CIBLoss, CIBOutput
 from ._optim import param_groups
+from ._queue import Queue as Queue
 from ._variational import CLUBForCategorical, CLUBMean
 
 # The CLUB repository's names. All pairs cost no more than CLUBSample's draw of them, and give its expectation.

@@ -8,7 +8,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from .. import _later, _torch
+from .. import _deferred_reads, _torch
 from ._base import masked_mean, run_layers, zero_padding
 
 _WATCH_EVERY = 50  # fitting calls
@@ -56,13 +56,13 @@ class Density(nn.Module):
 
         self._fits += 1
         if not self._warned and self._fits % _WATCH_EVERY == 0:
-            _later.unless(masked_mean((place.abs() > 0.98).float().mean(-1), mask) <= 0.5, warn)
+            _deferred_reads.unless(masked_mean((place.abs() > 0.98).float().mean(-1), mask) <= 0.5, warn)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """`mu` and `logvar`, which train only what made `x`, and the fit's loss, which trains only this module."""
         mu, logvar = self._predict(x.detach(), mask, frozen=False)
         loss = negative_log_likelihood(y, mu, logvar, mask)
-        if x.requires_grad or _torch.in_forward_mode() or _torch.in_transform():  # these two do not set the flag
+        if x.requires_grad or _torch.is_transformed():  # a transform does not set the flag
             return *self._predict(x, mask, frozen=True), loss
         return mu.detach(), logvar.detach(), loss
 

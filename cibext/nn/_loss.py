@@ -1,21 +1,18 @@
 """The Correlation Information Bottleneck regulariser."""
 
-from __future__ import annotations
-
+import inspect
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
 from .. import _checks, _torch, ops
-from ._base import (
-    Estimator,
-    no_autocast,
-)
+from .._bounds import BOUNDS
+from ._base import Estimator, no_autocast
 from ._critic import Critic
 from ._density import Density
-from ._options import DEFAULTS, FIXED, check_critic, check_together, needs_other_weights
+from ._options import check_critic, check_together, needs_other_weights
 from ._packing import end_to_end, unpack
 from ._pairing import fold, match, split_gaussian
 
@@ -74,8 +71,8 @@ class CIBLoss(Estimator):
     It computes `loss = beta * (upper_v + upper_l - lower_vl + skl)`. `upper_v` and `upper_l` are upper bounds on the
     information that the visual and the text tokens keep of their input. `lower_vl` is a lower bound on the information
     that these two *sides* share, and `skl` is the symmetric KL divergence between their densities. The module holds the
-    *critic*, a small network that `lower_vl` needs. Build your optimiser from `cibext.param_groups` so that the critic
-    learns.
+    *critic*, a small network that `lower_vl` needs. `cibext.attach` fits it for you. If you call the loss
+    yourself, build your optimiser from `cibext.param_groups` so that the critic learns.
 
     Each option is also an attribute, which you may set between steps. A change that would need different weights raises
     an error. Neither the options nor beta are in the state dict, so build the module with the same arguments before you
@@ -136,6 +133,8 @@ class CIBLoss(Estimator):
             critic. Use it for small batches: without it, `lower_vl` is 0 at a batch size of one. The entries' linear
             drift over time is removed, so that the critic gains little by recognising their age. The queue is in the
             state dict. Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
+        detach_text: Whether the text tokens are constants. Every term keeps its value, but only the visual tokens get a
+            gradient.
 
     Examples:
         >>> cib = cibext.CIBLoss(visual_dim=64, beta=1e-4)
@@ -144,18 +143,22 @@ class CIBLoss(Estimator):
         >>> out.loss.backward()
     """
 
+    # `attach` sets these. The fitter then runs the critic and the densities, and fits them.
+    fitter: Any = None
+    options: Any = None
+
     def __init__(
         self,
         visual_dim: int,
         text_dim: int | None = None,
         beta: float = 1e-4,
         *,
-        upper: str = "club",
+        upper: Literal["club", "l1out"] = "club",
         lower: str = "nwj",
-        terms: str = "full",
-        scope: str = "sample",
-        pairing: str = "pooled",
-        density: str = "unit",
+        terms: Literal["full", "compression", "alignment", "no_lower"] = "full",
+        scope: Literal["sample", "batch"] = "sample",
+        pairing: Literal["pooled", "matched"] = "pooled",
+        density: Literal["unit", "learned"] = "unit",
         normalize: bool = False,
         hidden_dim: int = 384,
         score_cap: float | None = 10.0,
@@ -167,8 +170,9 @@ class CIBLoss(Estimator):
         critic_embed: bool = True,
         visual_weight: float = 1.0,
         text_weight: float = 1.0,
-        critic: str | nn.Module = "concat",
+        critic: Literal["concat", "dot", "bilinear"] | nn.Module = "concat",
         queue: int = 0,
+        detach_text: bool = False,
     ) -> None:
         super().__init__()
         self.visual_dim = dim_v = _checks.size("visual_dim", visual_dim)
@@ -176,7 +180,7 @@ class CIBLoss(Estimator):
         self.beta = _checks.number("beta", beta, allow_zero=True)
         self.upper, self.lower, self.terms, self.scope = upper, lower, terms, scope
         self.pairing, self.density, self.normalize, self.gather = pairing, density, normalize, gather
-        self.critic_embed = critic_embed
+        self.critic_embed, self.detach_text = critic_embed, detach_text
         self.min_std = _checks.number("min_std", min_std)
         self.visual_input_dim = _checks.size(
             "visual_input_dim", dim_v if visual_input_dim is None else visual_input_dim
@@ -186,7 +190,7 @@ class CIBLoss(Estimator):
         self.logvar_range = logvar_range = _checks.interval("logvar_range", logvar_range)
         self.score_cap, self.visual_weight, self.text_weight = score_cap, visual_weight, text_weight
         self.queue = _checks.size("queue", queue, minimum=0)
-        check_together(vars(self))
+        check_together(vars(self), DEFAULTS, CHOICES)
         check_critic(critic, vars(self))
 
         if density == "learned":
@@ -214,12 +218,14 @@ class CIBLoss(Estimator):
         elif name == "score_cap" and value is not None:
             _checks.score_cap(value)
             value = float(value)
-        if name not in (*DEFAULTS, *FIXED, "score_cap") or "_fused_upper" not in vars(self):
+        if name not in DEFAULTS.keys() - {"beta", "min_std"} or "_fused_upper" not in vars(self):
             return super().__setattr__(name, value)
         critic = _torch.children(self).get("critic")
         if needs_other_weights(name, getattr(self, name), value, critic is not None):
             raise AttributeError(f"{name}={value!r} needs other weights than this loss has: build a new CIBLoss")
-        check_together({key: getattr(self, key, DEFAULTS.get(key)) for key in (*DEFAULTS, *FIXED)} | {name: value})
+        check_together(
+            vars(self) | {name: value, "queue": 0}, DEFAULTS, CHOICES
+        )  # a queue stays, even if it falls idle
         super().__setattr__(name, value)
         if critic is not None and name in ("lower", "gather", "score_cap"):
             setattr(critic, name, value)
@@ -231,10 +237,8 @@ class CIBLoss(Estimator):
         self._fused_skl = (self.pairing, self.density) == ("pooled", "unit") and self.visual_dim == self.text_dim
 
     def extra_repr(self) -> str:
-        changed = [
-            f"{name}={getattr(self, name)!r}" for name, value in DEFAULTS.items() if getattr(self, name) != value
-        ]
-        return ", ".join([f"visual_dim={self.visual_dim}, text_dim={self.text_dim}, beta={self.beta}", *changed])
+        shown = [name for name, default in DEFAULTS.items() if name == "beta" or getattr(self, name) != default]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown if not name.endswith("input_dim"))
 
     def forward(
         self,
@@ -278,6 +282,8 @@ class CIBLoss(Estimator):
             raise ValueError("x_v and x_l are only read under density='learned'")
         if (t_v.shape[1] == 1 or t_l.shape[1] == 1) and self.scope == "sample" and self.terms != "alignment":
             _warn_of_one_token("upper_v" if t_v.shape[1] == 1 else "upper_l")
+        if self.detach_text:
+            t_l, x_l = t_l.detach(), None if x_l is None else x_l.detach()
         if not (self._fused_upper and (self._fused_skl or self.terms == "compression")):
             with no_autocast(t_v):
                 return self._compose(t_v, t_l, mask_v, mask_l, x_v, x_l, cu_seqlens)
@@ -297,14 +303,17 @@ class CIBLoss(Estimator):
         if self.terms == "compression":
             return self._total(upper_v, upper_l, None, None)
         with no_autocast(t_v):
-            lower_vl = None if self.terms == "no_lower" else self.critic(mean_v, mean_l, paired)
+            lower_vl = None if self.terms == "no_lower" else self._run("critic", mean_v, mean_l, paired)
         if self.terms == "alignment":
             return self._total(None, None, lower_vl, skl)
         return self._total(upper_v, upper_l, lower_vl, skl)
 
+    def _run(self, network: str, *inputs: Tensor | None) -> Any:
+        return getattr(self, network)(*inputs) if self.fitter is None else self.fitter.run(network, *inputs)
+
     def _fusable_parameters(self, t_v: Tensor, t_l: Tensor) -> list[Tensor | None] | None:
         """The critic's, if the whole loss can be one op. The compiler gets the parts, so that beta may vary."""
-        if torch.compiler.is_compiling() or type(self.beta) not in (float, int):
+        if self.fitter is not None or torch.compiler.is_compiling() or type(self.beta) not in (float, int):
             return None
         critic, dtype = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l)
         too_wide = self.normalize and self.visual_dim > ops.widest_normalised(t_v.dtype, t_l.dtype)
@@ -351,8 +360,8 @@ class CIBLoss(Estimator):
             t_l = t_v if text_tokens is None else text_tokens
         visual, text, fit = _Side(t_v, mask_v), _Side(t_l, mask_l), None
         if self.density == "learned":
-            mu_v, logvar_v, fit_v = self.density_v(x_v, t_v, mask_v)
-            mu_l, logvar_l, fit_l = self.density_l(x_l, t_l, mask_l)
+            mu_v, logvar_v, fit_v = self._run("density_v", x_v, t_v, mask_v)
+            mu_l, logvar_l, fit_l = self._run("density_l", x_l, t_l, mask_l)
             visual, text, fit = _Side(t_v, mask_v, mu_v, logvar_v), _Side(t_l, mask_l, mu_l, logvar_l), fit_v + fit_l
 
         upper_v = upper_l = lower_vl = skl = None
@@ -366,7 +375,7 @@ class CIBLoss(Estimator):
                     upper_v, upper_l = fused_v, fused_l
                 if self._fused_skl:
                     skl = fused_skl
-                lower_vl = self.critic(mean_v, mean_l, paired)
+                lower_vl = self._run("critic", mean_v, mean_l, paired)
             if skl is None:
                 skl = self._pooled_skl(visual, text)
         if upper_v is None and self.terms != "alignment":
@@ -403,4 +412,14 @@ class CIBLoss(Estimator):
             return None, skl
         draw_v = torch.addcmul(mu_v, std_v, torch.randn_like(std_v))
         draw_l = torch.addcmul(mu_l, std_l, torch.randn_like(std_l))
-        return self.critic(draw_v, draw_l, real), skl
+        return self._run("critic", draw_v, draw_l, real), skl
+
+
+# The options that are also attributes, with their defaults, and the values that some of them are limited to.
+_OPTIONS = [each for each in inspect.signature(CIBLoss).parameters.values() if each.name != "critic"]
+DEFAULTS: dict[str, Any] = {each.name: each.default for each in _OPTIONS}
+CHOICES: dict[str, tuple] = {
+    each.name: get_args(each.annotation) or (False, True)
+    for each in _OPTIONS
+    if each.annotation is bool or get_origin(each.annotation) is Literal
+} | {"lower": tuple(BOUNDS)}

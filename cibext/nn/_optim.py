@@ -1,7 +1,5 @@
 """Optimiser groups that let estimators learn."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,30 +9,15 @@ from .. import _checks
 from ._base import Estimator
 
 
-def estimator_settings(lr: float) -> dict[str, float]:
-    """The optimiser settings of estimators beside a backbone trained at `lr`.
-
-    Their gradients are scaled by beta and would vanish next to Adam's usual epsilon, and they start untrained.
-    """
-    return {"lr": 10 * lr, "eps": 1e-12, "weight_decay": 0.0}
-
-
-def estimator_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The trainable parameters of every estimator inside `model`, each once.
-
-    That includes one that is an attribute and not a child, as `model.cib` is after `prepare_trainer`.
-    """
-    found = (each for module in model.modules() for each in (module, *vars(module).values()))
-    estimators = nn.ModuleList(each for each in found if isinstance(each, Estimator))
-    return [parameter for parameter in estimators.parameters() if parameter.requires_grad]
-
-
 def param_groups(
     model: nn.Module | Iterable[nn.Module], lr: float, *, estimator_lr: float | None = None
 ) -> list[dict[str, Any]]:
-    """Build parameter groups for an Adam-like optimiser, with settings under which CIB's critic can learn.
+    """Build parameter groups for an Adam-like optimiser, with settings under which estimators can learn.
 
-    The critic starts untrained, and its gradients are scaled by beta, which brings them down to about Adam's usual
+    It is for a `CIBLoss` or a `cibext.nn` estimator that you call yourself. After `cibext.attach`, the regulariser fits
+    its own critic and any optimiser will do: the critic is listed in the second group, but gets no gradient there.
+
+    A critic starts untrained, and its gradients are scaled by beta, which brings them down to about Adam's usual
     epsilon. With the rest of the model's settings it would hardly move, so it gets a group of its own:
 
     1. The first group is the backbone (all that is not in the second), at `lr` and with the optimiser's other defaults.
@@ -45,9 +28,10 @@ def param_groups(
     ignoring a gradient's scale, as Adam and its relatives do. Under SGD, divide `estimator_lr` by beta.
 
     Args:
-        model: A module, or several, such as `[model, cib]`. After `attach`, the model already contains the loss.
+        model: A module, or several, such as `[model, cib]`.
         lr: The backbone's learning rate.
-        estimator_lr: The learning rate of the second group, in place of `10 * lr`.
+        estimator_lr: The learning rate of the second group, in place of `10 * lr`. If given, it also sets the
+            rate at which an attached regulariser fits its critic.
 
     Examples:
         >>> model, cib = torch.nn.Linear(8, 8), cibext.CIBLoss(8)
@@ -60,13 +44,18 @@ def param_groups(
         if not isinstance(module, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module or a list of them, got {type(module).__name__}")
     lr = _checks.number("lr", lr, allow_zero=True)
-    settings = estimator_settings(lr)
-    if estimator_lr is not None:
-        settings["lr"] = _checks.number("estimator_lr", estimator_lr, allow_zero=True)
+    own_lr = 10 * lr if estimator_lr is None else _checks.number("estimator_lr", estimator_lr, allow_zero=True)
 
     root = nn.ModuleList(modules)  # type: ignore[arg-type]
-    estimators = estimator_parameters(root)
-    taken = set(estimators)
-    backbone = [parameter for parameter in root.parameters() if parameter.requires_grad and parameter not in taken]
-    groups: list[dict[str, Any]] = [{"params": backbone, "lr": lr}, {"params": estimators, **settings}]
+    inside = (each for module in root.modules() for each in (module, *vars(module).values()))  # `model.cib` is no child
+    estimators = nn.ModuleList(each for each in inside if isinstance(each, Estimator))
+    for each in estimators:
+        if estimator_lr is not None and getattr(each, "fitter", None) is not None:
+            each.fitter.lr = own_lr
+    own = dict.fromkeys(weight for weight in estimators.parameters() if weight.requires_grad)
+    backbone = [weight for weight in root.parameters() if weight.requires_grad and weight not in own]
+    groups: list[dict[str, Any]] = [
+        {"params": backbone, "lr": lr},
+        {"params": list(own), "lr": own_lr, "eps": 1e-12, "weight_decay": 0.0},
+    ]
     return [group for group in groups if group["params"]]

@@ -1,26 +1,7 @@
-"""Which options of `CIBLoss` exist, go together, and can change later."""
+"""Which options of `CIBLoss` go together, and which can change later. Its signature declares them."""
 
 from typing import Any
 
-from .._bounds import BOUNDS
-
-# The first choice is the default.
-CHOICES: dict[str, tuple[object, ...]] = {
-    "upper": ("club", "l1out"),
-    "lower": tuple(BOUNDS),
-    "terms": ("full", "compression", "alignment", "no_lower"),
-    "scope": ("sample", "batch"),
-    "pairing": ("pooled", "matched"),
-    "density": ("unit", "learned"),
-    "normalize": (False, True),
-    "gather": (False, True),
-    "critic_embed": (True, False),
-}
-DEFAULTS = {name: choices[0] for name, choices in CHOICES.items()} | {
-    "visual_weight": 1.0,
-    "text_weight": 1.0,
-    "queue": 0,
-}
 # Options that only affect a term which `terms` leaves out.
 _IDLE = {
     "compression": ("lower", "pairing", "gather", "critic_embed", "queue"),
@@ -35,15 +16,15 @@ FIXED = (
 )
 
 
-def check_together(options: dict[str, Any]) -> None:
+def check_together(options: dict[str, Any], defaults: dict[str, Any], choices: dict[str, tuple]) -> None:
     if options["queue"] > _LONGEST_QUEUE:
         raise ValueError(f"queue must be at most {_LONGEST_QUEUE:,}, got {options['queue']:,}")
-    for name, choices in CHOICES.items():
-        if options[name] not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {options[name]!r}")
+    for name, allowed in choices.items():
+        if options[name] not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {options[name]!r}")
     terms, visual_dim, text_dim = options["terms"], options["visual_dim"], options["text_dim"]
     for name in _IDLE.get(terms, ()):
-        if options[name] != DEFAULTS[name]:
+        if options[name] != defaults[name]:
             raise ValueError(f"{name}={options[name]!r} has no effect: terms={terms!r} leaves out the term it sets")
     if options["pairing"] == "matched":
         if visual_dim != text_dim or visual_dim % 2:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import _later, _torch
+from .. import _deferred_reads, _torch
 from ._base import Estimator
 
 _REMEMBERED = 4  # calls that a backward pass can recompute
@@ -76,7 +76,7 @@ def _exchange(
     made, replays = turns.unbind(1)
     if _torch.in_backward():
         distances = (keys - key).abs().sum(1).where(made > 0, torch.inf)
-        _later.require(distances.min() <= 1e-4 * key.abs().sum(), _FORGOTTEN)
+        _deferred_reads.require(distances.min() <= 1e-4 * key.abs().sum(), _FORGOTTEN)
         # Of calls with equal rows, backward meets the latest first.
         order = (replays * _REMEMBERED + (made.max() - made)).where(distances == distances.min(), 2**62)
         place = order.argmin(0, keepdim=True)

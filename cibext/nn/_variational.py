@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _checks, _later, ops
+from .. import _checks, _deferred_reads, ops
 from ._base import Estimator, check_pairs, masked_mean, no_autocast, run_layers, zero_padding
 
 
@@ -122,5 +122,7 @@ class CLUBForCategorical(Estimator):
         real = torch.ones_like(labels, dtype=torch.bool) if real is None else real
         labels = labels.long().where(real, 0)
         known = labels.clamp(0, self.label_num - 1)
-        _later.require((labels == known).all(), f"labels must be from 0 to {self.label_num - 1}; mask out the others")
+        _deferred_reads.require(
+            (labels == known).all(), f"labels must be from 0 to {self.label_num - 1}; mask out the others"
+        )
         return known, real

@@ -228,6 +228,11 @@ MORE_DECODERS = ["qwen3", "gemma3", "gemma4", "internvl", "llava_next", "blip2",
 FAMILIES = [*CLASSIFIERS, "blip", *DECODERS]
 
 
+def attach(model, **options):
+    """With a critic that stays as it is, so that one pass can be compared with the next."""
+    return cibext.attach(model, **{"estimator_lr": 0, "queue": 0} | options)
+
+
 def build(family, **options):
     """The same model, in training mode, and the same batch on every call."""
     torch.manual_seed(0)

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cibext
+from cibext._adapters import _registry
 from cibext.backbones import ModuleAdapter, Site, find_handle, paused, register_adapter
-from cibext.backbones.families import _registry
 
 from . import families as f
 from .families import build

@@ -124,7 +124,7 @@ def test_the_model_goes_on_with_noise_and_the_regulariser_without(family, tap):
     model, batch, handle, read = start(noise_std=(0.0, 2.0))
     assert_close(read, clean)
     torch.manual_seed(1)
-    with cibext.backbones._probes.watching(model, handle.adapter.taps[tap]) as probes:  # its hooks come later
+    with cibext._adapters.watching(model, handle.adapter.taps[tap]) as probes:  # its hooks come later
         model(**batch)
         noisy = handle.adapter.tokens(probes.read(need_grad=False), batch)
     assert_close(

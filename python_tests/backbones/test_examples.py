@@ -101,9 +101,7 @@ def test_the_manuals_code_runs(heading, code, tmp_path, monkeypatch):
     import cibext
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        cibext.backbones.families._registry, "_ADAPTERS", dict(cibext.backbones.families._registry._ADAPTERS)
-    )
+    monkeypatch.setattr(cibext._adapters._registry, "_ADAPTERS", dict(cibext._adapters._registry._ADAPTERS))
     model, batch = f.build("idefics3" if heading in ("LoRA", "Decoder VLMs") else "lxmert")
     names = {"torch": torch, "cibext": cibext, "model": model, "batch": batch, "batches": [batch]}
     names["dataset"] = [{key: value[i] for key, value in batch.items()} for i in range(4)]

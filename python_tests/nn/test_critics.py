@@ -162,7 +162,7 @@ def test_a_bound_needs_only_its_line_in_the_table(monkeypatch):
     bounds = cibext._bounds
     tuba = bounds.Bound(lambda rows: 1 + rows.matched - rows.others.exp() / rows.negatives)
     monkeypatch.setitem(bounds.BOUNDS, "tuba", tuba)
-    monkeypatch.setitem(cibext.nn._options.CHOICES, "lower", tuple(bounds.BOUNDS))  # as on import
+    monkeypatch.setitem(cibext.nn.CHOICES, "lower", tuple(bounds.BOUNDS))  # as on import
     new, nwj = (make_loss({"lower": lower, "score_cap": None}) for lower in ("tuba", "nwj"))
     nwj.critic.readout.bias.data += 1
     assert_close(new(**make_batch(new)), nwj(**make_batch(nwj)))

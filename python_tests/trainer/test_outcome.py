@@ -310,7 +310,7 @@ def test_the_link_for_ddp_copies_nothing_and_its_result_can_be_changed_in_place(
     weight, extra = torch.ones(3, 5, requires_grad=True), torch.ones((), requires_grad=True)
     logits, grad = weight + 1, torch.ones(3, 5)
     with Sizes() as sizes:
-        linked = cibext.backbones._outputs.link({"logits": logits}, extra)["logits"]
+        linked = cibext._outputs.link({"logits": logits}, extra)["logits"]
         found = torch.autograd.grad(linked, [logits, extra], grad, retain_graph=True)
     assert sizes.copies == 0
     assert_close(found, (grad, torch.zeros(())))

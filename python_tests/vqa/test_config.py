@@ -13,13 +13,13 @@ import pytest
 
 import cibext
 from cibext._bounds import BOUNDS
-from cibext.backbones.families import CLASSIFIERS
 from cibext.cli import main
-from cibext.nn._options import CHOICES
+from cibext.nn import CHOICES
 from cibext.nn._scores import KINDS
 from cibext.vqa._commands import COMMANDS, flags
 from cibext.vqa._commands.train import Train
 from cibext.vqa._config import Cib, Dvqa, Settings, names
+from cibext.vqa._families import CLASSIFIERS
 
 
 def parse(line):

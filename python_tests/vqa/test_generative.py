@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import cibext
-from cibext.backbones.families import GENERATORS
 from cibext.cli import main
 from cibext.vqa._data.rows import collector_paused
+from cibext.vqa._families import GENERATORS
 from cibext.vqa._training import generative, prompts, runs, tower, vlm
 
 from ..backbones import chat

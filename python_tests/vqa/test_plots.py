@@ -11,12 +11,12 @@ from matplotlib.text import Text
 from PIL import Image
 
 from cibext.backbones import adapter_for
-from cibext.backbones.families import CLASSIFIERS, Classifier, Padded
 from cibext.cli import main
 from cibext.vqa import read_questions, shapes
 from cibext.vqa._audit import drawing, plots, tsne
 from cibext.vqa._commands import demo
 from cibext.vqa._config import Loading
+from cibext.vqa._families import CLASSIFIERS, Classifier, Padded
 from cibext.vqa._training.predict import Predictor
 
 from .files import write

@@ -12,11 +12,11 @@ import transformers
 from safetensors.torch import load_file
 
 import cibext
-from cibext.backbones.families import CLASSIFIERS, Padded
 from cibext.cli import main
 from cibext.dvqa import DVQA
 from cibext.vqa import read_questions
 from cibext.vqa._config import Loading
+from cibext.vqa._families import CLASSIFIERS, Padded
 from cibext.vqa._training import classifier, driver, trainer
 from cibext.vqa._training.predict import Predictor
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cibext.backbones.families import Classifier, Padded
 from cibext.dvqa import KnownAnswers
 from cibext.vqa._data.records import Question, fold, type_key
+from cibext.vqa._families import Classifier, Padded
 from cibext.vqa._features.pictures import Pictures, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._identity import digest

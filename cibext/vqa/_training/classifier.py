@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Trainer, set_seed
 
-from cibext._trainer import MeanLog, Term, add_cib, link_of
-from cibext.backbones import attach, find_handle
+from cibext._trainer import MeanLog, Term, link_of
+from cibext.backbones import attach, find_handle, prepare_trainer
 from cibext.dvqa import DVQA
 from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
@@ -65,7 +65,7 @@ class ClassifierJob:
         if self.settings.consistency is not None:
             link_of(trainer).add(Consistency(trainer, self.model.model, self.settings.consistency))
         if self.settings.cib:  # whose part of the loss DVQA makes
-            add_cib(trainer, log_terms=False)
+            prepare_trainer(trainer)
         return trainer
 
     def describe(self) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cibext._adapters import adapter_for, recording
 from cibext._torch import IGNORED
 from cibext._trainer import MeanLog, Term
-from cibext.backbones import adapter_for, recording
 from cibext.nn import consistency_loss
 
 _RAMP = 0.25  # the share of a run over which the weight rises from 0: early answers are not worth agreeing with

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from cibext.backbones.families import Inputs
 from cibext.vqa import _identity
 from cibext.vqa._config import Answering, Asking, Settings, best_precision, names
 from cibext.vqa._data.records import Question, blinded, check_texts
+from cibext.vqa._families import Inputs
 from cibext.vqa._files import locked, writing
 from cibext.vqa._messages import is_main, say
 from cibext.vqa._training import priors, sharing, vlm

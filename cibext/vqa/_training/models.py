@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
 
-from cibext.backbones.families import CLASSIFIERS, Classifier
+from cibext.vqa._families import CLASSIFIERS, Classifier
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
 from cibext.vqa._messages import SettingError, located, some, warn
 from cibext.vqa._training.runs import RunFolder, is_run, run_around

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cibext.backbones import adapter_for
-from cibext.backbones.families import CLASSIFIERS, Inputs, Padded
 from cibext.dvqa import DVQA
 from cibext.vqa._config import Grid, Loading
 from cibext.vqa._data.records import Question, blinded, check_texts
+from cibext.vqa._families import CLASSIFIERS, Inputs, Padded
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin
 from cibext.vqa._messages import SettingError

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cibext._torch import IGNORED, unwrap
 from cibext._trainer import Term
-from cibext.backbones.families import Generator, Inputs, Rescore
 from cibext.vqa._config import Asking, Loading
 from cibext.vqa._data.records import Question, fold
+from cibext.vqa._families import Generator, Inputs, Rescore
 from cibext.vqa._features.pictures import Pictures
 from cibext.vqa._identity import digest, key
 from cibext.vqa._messages import SettingError, is_main, some, warn

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch.utils.data import DataLoader
 
-from cibext.backbones.families import Inputs
 from cibext.vqa._config import Loading
+from cibext.vqa._families import Inputs
 from cibext.vqa._messages import is_main, progress
 
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from cibext.backbones.families import Inputs
+from cibext.vqa._families import Inputs
 
 _FREE_BYTES = 2 << 30  # of the disk, that storing pictures leaves alone
 _IN_MEMORY = 4  # pictures, where there is no folder

@@ -14,10 +14,10 @@ from transformers.utils import find_adapter_config_file
 
 from cibext._torch import unwrap
 from cibext.backbones import adapter_for
-from cibext.backbones.families import CLASSIFIERS, GENERATORS, Classifier, Generator
 from cibext.vqa import _identity
 from cibext.vqa._config import Kind, Settings
 from cibext.vqa._data.rows import read_json
+from cibext.vqa._families import CLASSIFIERS, GENERATORS, Classifier, Generator
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
 from cibext.vqa._messages import SettingError, some, warn
 from cibext.vqa._training import models

@@ -1,0 +1,182 @@
+"""The one adapter of every decoder VLM."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...._torch import IGNORED, unwrap
+from ..._adapter import VIRTUAL, Adapter, Batch, Seen, Tokens
+from ..._hooks import Site
+from ..._pairing import Pairing
+from ._roles import RoleFinder
+from ._samples import Samples
+from ._sequences import SequencePairing, refusal
+
+_VISUAL_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
+_IMAGE_INPUTS = ("pixel_values", "image_hidden_states", "mm_encoder_outputs", "image_embeds", "image_patches")
+_BETAS = {"embedding": 1e-3, "final": 1e-4}  # for normalised tokens, up to `_FULL_BETA_WIDTH`
+_FULL_BETA_WIDTH = 768
+
+
+class DecoderAdapter(Adapter):
+    """The adapter for decoder VLMs, such as LLaVA, SmolVLM and Qwen-VL.
+
+    It fits any model that replaces placeholder token ids with image tokens, and passes the result to a decoder stack as
+    `inputs_embeds`. The visual and the text tokens are positions of that one sequence, told apart by masks. The taps
+    are on the language model rather than on the connector, whose output is ordered by image tile or window and not by
+    sample.
+
+    The batch must have `input_ids`. Packed and padding-free batches give the same terms as the equivalent padded batch.
+    Their samples are told apart by `cu_seq_lens_q` or, failing that, by where `position_ids` restart, for up to 512
+    samples per batch.
+
+    Args:
+        model: A transformers model, or any module with a `config` if you pass both other arguments.
+        visual_token_ids: The placeholder ids. The default is the config's `image_token_id` and `video_token_id`.
+        language_model: The name of the decoder stack in `named_modules()`. The default is the module that
+            `model.get_decoder()` returns.
+
+    Examples:
+        ```python
+        adapter = DecoderAdapter(model, visual_token_ids=[92546], language_model="llm.model")
+        ```
+    """
+
+    generative = True
+    label_keys = ("labels", "shift_labels")
+    extra_keys = ("question_mask",)
+    counts_tokens = True
+
+    def __init__(self, model: Any, *, visual_token_ids: Any = None, language_model: str | None = None) -> None:
+        model = unwrap(model)
+        config, names = model.config, {module: name for name, module in model.named_modules()}
+        text_config = config.get_text_config()
+        decoder = _decoder_stack(model) if language_model is None else model.get_submodule(language_model)
+        self.visual_token_ids = _ids(config, _VISUAL_IDS) if visual_token_ids is None else tuple(visual_token_ids)
+        if reason := self._misfit(model, decoder):
+            raise TypeError(
+                f"{type(model).__name__} {reason}, so its image and question are not rows of one decoder input. Name "
+                "the two modules that output them with cibext.backbones.ModuleAdapter, and pass that as adapter=."
+            )
+
+        width = getattr(text_config, "word_embed_proj_dim", None) or text_config.hidden_size
+        self.visual_dim = self.text_dim = self.joint_dim = width
+        stack = names[decoder]
+        self.taps = {
+            "embedding": {"sequence": Site(stack, "inputs_embeds", input=True)},
+            "final": {"sequence": Site(stack)},
+        }
+        if hasattr(model, "get_output_embeddings"):
+            words, head = model.get_input_embeddings(), model.get_output_embeddings()
+            self.word_embeddings = names.get(words)
+            if head is not None:
+                self.head = {"joint": Site(stack), "scores": Site(names[head])}
+        pixels = inspect.signature(type(model).forward).parameters.get("pixel_values")
+        if pixels is None or pixels.default is not pixels.empty:  # it can run without them
+            self.encodings = {
+                "sequence": self.taps["embedding"]["sequence"],
+                "deepstack": Site(stack, "deepstack_visual_embeds", input=True),
+            }
+        self._roles = RoleFinder(self.visual_token_ids, _ids(config, ("audio_token_id",)))
+
+    def _misfit(self, model: Any, decoder: nn.Module) -> str | None:
+        takes = inspect.signature(decoder.forward).parameters
+        if {"cross_attention_states", "perceiver_embeddings"} & set(takes):
+            return "feeds its images by cross-attention"
+        if model.config.is_encoder_decoder or getattr(model.config.get_text_config(), "is_encoder_decoder", False):
+            return "has an encoder-decoder language model, which reads images by cross-attention"
+        if decoder is model or any(name in key for key in takes for name in _IMAGE_INPUTS):
+            return "merges its images inside its decoder"
+        if not self.visual_token_ids:
+            return "has no image_token_id in its config"
+        return None
+
+    def can_train(self, model: nn.Module, tap: str) -> bool:
+        """At the embedding tap only the image's path counts: the vision tower and the connector."""
+        if tap != "embedding":
+            return True
+        later = [self.taps["final"]["sequence"].module, *(site.module for site in self.head.values())]
+        others = {
+            x for name in filter(None, [*later, self.word_embeddings]) for x in model.get_submodule(name).parameters()
+        }
+        return any(weight.requires_grad and weight not in others for weight in model.parameters())
+
+    def defaults(self, model: nn.Module, tap: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        # Image tokens are many times the size of words, and compressing the words costs accuracy.
+        wants_text = "text_weight" in given or given.get("visual_weight") == 0 or not self.can_train(model, tap)
+        chosen: dict[str, Any] = {"normalize": True, "detach_text": not wants_text}
+        if given.get("normalize", True) and tap in _BETAS:  # the terms grow with the width
+            chosen["beta"] = _BETAS[tap] * min(1, math.sqrt(_FULL_BETA_WIDTH / self.visual_dim))
+        return chosen
+
+    def use_processor(self, processor: Any) -> None:
+        self._roles.use_processor(processor)
+
+    def tokens(self, seen: Seen, batch: Batch) -> Tokens:
+        roles = self._roles(batch)
+        sequence = _rows_of_ids(seen["sequence"], batch)
+        return Tokens(sequence, sequence, roles.visual, roles.question)
+
+    def sample_boundaries(self, batch: Batch) -> Tensor | None:
+        if batch.get("cu_seq_lens_q") is None and batch.get("position_ids") is None:
+            return None
+        return Samples(batch, torch.zeros_like(batch["input_ids"], dtype=torch.bool)).boundaries
+
+    def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
+        raise ValueError(
+            "A decoder VLM's image tiles, placeholders and question share one sequence, so swapping rows would "
+            "mis-pair them. Use cibext.dvqa.negative_batches, which rebuilds the rows."
+        )
+
+    def pairing(self, batch: Batch) -> Pairing:
+        for key in ("input_ids", "labels"):
+            if not isinstance(batch.get(key), Tensor):
+                raise refusal(f"the batch has no '{key}' tensor")
+        return SequencePairing(self, batch, *self._roles.image_and_answer(batch))
+
+    def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
+        visual, question = self._roles(batch)
+        states = _rows_of_ids(seen["joint"], batch)
+        prompt = (visual | question).to(states.device)
+        last = (prompt * torch.arange(prompt.shape[1], device=prompt.device)).argmax(1)
+        return states[torch.arange(len(last), device=last.device), last]
+
+    def has_image(self, batch: Batch) -> bool:
+        return any(value is not None and name in key for key, value in batch.items() for name in _IMAGE_INPUTS)
+
+    def loss_share(self, batch: Batch) -> Tensor | None:
+        total, labels, shifted = (batch.get(key) for key in ("num_items_in_batch", "labels", "shift_labels"))
+        if total is None or labels is None:
+            return None
+        count = ((labels[:, 1:] if shifted is None else shifted) != IGNORED).sum()
+        return torch.where(count > 0, count / total, 0)  # a step may have no label at all
+
+
+def is_generative_vlm(model: Any) -> bool:
+    """Whether `DecoderAdapter` should take the model, or else say why not."""
+    if not (hasattr(model, "get_decoder") and hasattr(model, "config")):
+        return False
+    return bool(_ids(model.config, _VISUAL_IDS)) or (model.can_generate() and hasattr(model.config, "vision_config"))
+
+
+def _rows_of_ids(sequence: Tensor, batch: Batch) -> Tensor:
+    """One row for each of `input_ids`: prompt tuning's virtual tokens belong to neither side."""
+    virtual = batch.get(VIRTUAL)
+    return sequence[:, virtual:] if virtual else sequence
+
+
+def _ids(config: Any, names: tuple[str, ...]) -> tuple[int, ...]:
+    values = (getattr(config, name, None) for name in names)
+    return tuple(dict.fromkeys(value for value in values if isinstance(value, int)))
+
+
+def _decoder_stack(model: Any) -> nn.Module:
+    decoder = model.get_decoder()
+    if decoder is model or not hasattr(decoder, "lm_head"):
+        return decoder
+    inner = decoder.get_decoder()  # that was a whole causal LM, whose output is logits
+    return inner if inner is not decoder else next((m for m in decoder.children() if hasattr(m, "config")), decoder)

@@ -1,0 +1,33 @@
+"""Keeping the regulariser the same in every process of the default group. With one process, nothing is exchanged."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_first() -> bool:
+    return count() == 1 or dist.get_rank() == 0
+
+
+def in_any(flag: Tensor) -> bool:
+    """Whether `flag` holds in any process. It waits for the device."""
+    return bool(average([flag.float()])[0])
+
+
+def average(tensors: list[Tensor]) -> list[Tensor]:
+    if count() == 1:
+        return tensors
+    flat = torch.cat([x.flatten() for x in tensors]).div_(count())
+    dist.all_reduce(flat)
+    return [part.view(x.shape) for part, x in zip(flat.split([x.numel() for x in tensors]), tensors, strict=True)]
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if count() > 1 else ():
+        dist.broadcast(tensor.detach(), 0)

@@ -1,0 +1,98 @@
+"""The size of the regulariser's gradient beside the task's, read off the backward pass that runs anyway."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _deferred_reads
+from ..._adapters import Seen
+
+_EVERY = 5  # forward passes
+_NEGLIGIBLE = 0.003  # at 0.001, SmolVLM's upper_v fell no further than with beta 0
+_PATIENCE, _FEWEST = 10, 3  # measurements under one beta: in a run that goes on, and in one that has ended
+
+# For each site, the groups of rows that are judged together: their name, and a [B, S] mask or None for all rows.
+Groups = dict[str, dict[str, Tensor | None]]
+
+
+class GradientRatio:
+    def __init__(self) -> None:
+        self.value: Tensor | None = None  # the last measurement; NaN until the task has had a gradient
+        self.wanted = False  # measure the next pass, whether or not it is its turn
+        self._passes = 0
+        self._beta: Any = None
+        self._low: list[float] | None = []  # the measurements under that beta; None once the run has been judged
+
+    def watch(self, seen: Seen, groups: Callable[[], Groups], beta: Any) -> Seen:
+        """What the regulariser should read instead of `seen`: on a measured pass, views of its own."""
+        regular = self._passes % _EVERY == 0
+        self._passes += 1
+        if not (regular or self.wanted):
+            return seen
+        self.wanted = False
+        chosen = {name: rows for name, rows in groups().items() if seen[name].grad_fn is not None}
+        if not any(chosen.values()):
+            return seen
+        measurement = _Measurement(chosen, partial(self._record, beta if isinstance(beta, float) else None))
+        views = {name: seen[name].view_as(seen[name]) for name in chosen}
+        for name, view in views.items():
+            view.register_hook(partial(measurement.on_regulariser, name))
+            seen[name].register_hook(partial(measurement.on_total, name))
+        return {**seen, **views}
+
+    def finish(self, fewest: int = _FEWEST) -> None:
+        if self._low is not None and len(self._low) >= fewest:
+            largest, self._low = max(self._low), None
+            warnings.warn(
+                f"CIB is negligible in this run: at beta={self._beta:g}, its gradient has been at most {largest:.2g} "
+                "of the task's (cib/gradient_ratio). Runs in which it had an effect were at 0.03 or more. Raise beta.",
+                stacklevel=2,
+            )
+
+    def _record(self, beta: float | None, ratio: Tensor) -> None:
+        # A batch without labels, or an overflow under a GradScaler, measures nothing.
+        self.value = ratio.where(ratio.isfinite(), torch.nan if self.value is None else self.value.to(ratio.device))
+        if beta and self._low is not None and type(ratio) is Tensor and not ratio.is_meta:
+            _deferred_reads.on_host(ratio, partial(self._judge, beta))
+
+    def _judge(self, beta: float, measured: Tensor) -> None:
+        ratio = float(measured.numpy())
+        if self._low is None or not 0 < ratio < torch.inf:  # `EffectCheck` speaks for a gradient of 0
+            return
+        earlier, self._beta = self._low if beta == self._beta else [], beta  # a schedule may yet raise beta
+        self._low = [*earlier, ratio] if ratio < _NEGLIGIBLE else None
+        self.finish(_PATIENCE)
+
+
+class _Measurement:
+    """One backward pass. It holds no tapped tensor, since their hooks hold it."""
+
+    def __init__(self, groups: Groups, done: Callable[[Tensor], None]) -> None:
+        self._waiting, self._done = dict(groups), done
+        self._regulariser: dict[str, Tensor | None] = {}
+        self._squares: dict[str, Tensor] = {}
+        self._whole_task: list[Tensor] = []
+
+    def on_regulariser(self, name: str, grad: Tensor | None) -> None:
+        self._regulariser[name] = grad
+
+    @torch.no_grad()
+    def on_total(self, name: str, total: Tensor | None) -> None:
+        own = self._regulariser.pop(name, None)
+        if name not in self._waiting or total is None or (own is None and self._waiting[name]):
+            return
+        own = torch.zeros_like(total) if own is None else own
+        dtype = torch.promote_types(total.dtype, torch.float32)
+        rows = torch.stack([torch.linalg.vector_norm(x, dim=-1, dtype=dtype) for x in (own, total - own)]).square()
+        self._whole_task.append(rows[1].sum())
+        for group, mask in self._waiting.pop(name).items():
+            squares = (rows if mask is None else rows * mask.to(rows.device)).flatten(1).sum(1)
+            self._squares[group] = squares + self._squares.get(group, squares.new_zeros(())).to(squares.device)
+        if not self._waiting:
+            own, task = torch.stack([x.to(rows.device) for x in self._squares.values()]).unbind(1)
+            whole = torch.stack([x.to(rows.device) for x in self._whole_task]).sum()
+            self._done((own / task.where(task > 0, whole)).max().sqrt())

@@ -1,9 +1,0 @@
-"""Decoder VLMs, which splice image tokens into a language model's input. They are found by structure, not by name."""
-
-from .._family import Family
-from ._adapter import DecoderAdapter, is_generative_vlm
-from ._generator import DecoderGenerator
-
-__all__ = ["FAMILY", "DecoderAdapter"]
-
-FAMILY = Family((), DecoderAdapter, generator=DecoderGenerator(), claims=is_generative_vlm)
