@@ -3,6 +3,7 @@
 import torch
 import transformers as hf
 
+import cibext
 from cibext.backbones import models
 
 WIDTH, ANSWERS, VOCAB, IMAGE_TOKEN = 16, 5, 40, 39

@@ -9,12 +9,11 @@ import transformers as hf
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
-import cibext
 from cibext.backbones import DecoderAdapter
 
 from . import chat
 from . import families as f
-from .families import build, received
+from .families import attach, build, received
 
 
 @pytest.mark.parametrize("tap", ["embedding", "final"])
@@ -22,7 +21,7 @@ from .families import build, received
 def test_a_decoder_is_found_by_its_structure(family, tap):
     model, batch = build(family)
     plain = model(**batch).loss
-    handle = cibext.attach(model, beta=0.1, tap=tap, normalize=True)
+    handle = attach(model, beta=0.1, tap=tap, normalize=True)
     (sequence, _, visual, question), _ = received(handle, model, batch)
     assert torch.equal(visual, batch["input_ids"] == f.IMAGE_TOKEN)
     assert question.sum(1).tolist() == f.QUESTION_LENGTHS
@@ -36,17 +35,17 @@ def test_models_that_do_not_splice_images_are_refused_with_the_reason():
     vision = f.VISION | {"num_global_layers": 1, "attention_heads": 2, "vision_output_dim": 32}
     text = f.LANGUAGE | {"cross_attention_layers": [1]}
     with pytest.raises(TypeError, match="feeds its images by cross-attention"):
-        cibext.attach(hf.MllamaForConditionalGeneration(hf.MllamaConfig(vision_config=vision, text_config=text)))
+        attach(hf.MllamaForConditionalGeneration(hf.MllamaConfig(vision_config=vision, text_config=text)))
     t5 = hf.T5Config(vocab_size=f.VOCAB, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
     with pytest.raises(TypeError, match="encoder-decoder"):
-        cibext.attach(build("blip2", language=t5)[0])
+        attach(build("blip2", language=t5)[0])
     model, batch = build("llava")
     model.config.image_token_id = None
     with pytest.raises(TypeError, match="no image_token_id"):
-        cibext.attach(model)
+        attach(model)
     adapter = DecoderAdapter(model, visual_token_ids=[f.IMAGE_TOKEN], language_model="model.language_model")
     model.config.image_token_id = f.IMAGE_TOKEN
-    (_, _, visual, _), _ = received(cibext.attach(model, adapter=adapter), model, batch)
+    (_, _, visual, _), _ = received(attach(model, adapter=adapter), model, batch)
     assert visual.sum() == 16
 
 
@@ -54,7 +53,7 @@ def test_models_that_do_not_splice_images_are_refused_with_the_reason():
 def llava():
     """A function from changes of the batch to the terms, the batch, and its terms."""
     model, batch = build("llava")
-    handle = cibext.attach(model)
+    handle = attach(model)
 
     def terms(**changes):
         model(**batch | changes)
@@ -93,7 +92,7 @@ def test_a_question_mask_can_leave_out_template_tokens_and_never_reaches_the_mod
     passed = []
     model.model.register_forward_pre_hook(lambda _, args, kwargs: passed.extend(kwargs), with_kwargs=True)
     batch["question_mask"] = (batch["labels"] == -100) & (batch["input_ids"] != 1)
-    (*_, mask_l), _ = received(cibext.attach(model), model, batch)
+    (*_, mask_l), _ = received(attach(model), model, batch)
     assert mask_l.sum(1).tolist() == [n - 1 for n in f.QUESTION_LENGTHS]
     model.eval()(**batch)
     assert "input_ids" in passed
@@ -132,7 +131,7 @@ def pack(batch, rows, padding):
 )
 def test_packed_rows_give_the_padded_terms_and_gradients(marks, rows, padding, options):
     model, batch = build("qwen" if marks == "three axes" else "llava")
-    handle = cibext.attach(model, **options)
+    handle = attach(model, **options)
     model(**batch)
     terms, grads = handle.output, f.gradients(model, handle.output.loss)
     packed = batch | pack(batch, rows, padding)
@@ -202,7 +201,7 @@ def test_released_chat_templates_give_every_question_and_no_answer(name):
 
 def test_the_template_serves_only_where_the_labels_do_not():
     model, processor = chat.smolvlm()
-    adapter, tokenizer = cibext.attach(model, processor=processor).adapter, processor.tokenizer
+    adapter, tokenizer = attach(model, processor=processor).adapter, processor.tokenizer
     prompt = "<|im_start|>User: How many?<end_of_utterance>\nAssistant:"
     with pytest.raises(ValueError, match="no assistant turn"):
         question_text(adapter, tokenizer, "Q: How many? A: 4")

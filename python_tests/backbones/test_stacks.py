@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import cibext
 
 from . import families as f
-from .families import assert_same, build, gradients
+from .families import assert_same, attach, build, gradients
 
 
 def regulariser_gradients(model, handle, batch):
@@ -31,7 +31,7 @@ def enable_checkpointing(model, reentrant):
 @pytest.mark.parametrize("family", ["visualbert", "vilt", "blip", "idefics3", "uniter", "vilbert", "vlbert"])
 def test_checkpointing_keeps_the_gradient(family, tap, reentrant):
     model, batch = build(family)
-    handle = cibext.attach(model, tap=tap)
+    handle = attach(model, tap=tap)
     expected = regulariser_gradients(model, handle, batch)
     enable_checkpointing(model, reentrant)
     assert any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
@@ -42,7 +42,7 @@ def test_torchs_checkpoint_wrapper_around_a_tapped_layer():
     model, batch = build("lxmert")
     layers = model.lxmert.encoder.layer
     layer = layers[1]
-    handle = cibext.attach(model, tap="unimodal")
+    handle = attach(model, tap="unimodal")
     expected = list(regulariser_gradients(model, handle, batch).values())
     layers[1] = checkpoint_wrapper(layer, CheckpointImpl.NO_REENTRANT)
     assert_close(list(regulariser_gradients(model, handle, batch).values()), expected, rtol=0, atol=0)
@@ -52,7 +52,7 @@ def test_torchs_checkpoint_wrapper_around_a_tapped_layer():
 def test_a_tap_inside_a_checkpointed_layer_is_exact_or_refused(reentrant):
     model, batch = build("vilbert")
     sites = {"visual": "bert.encoder.v_layer.0.attention", "text": "bert.encoder.layer.1.attention"}
-    handle = cibext.attach(model, adapter=cibext.backbones.ModuleAdapter(**sites, visual_dim=12, text_dim=16))
+    handle = attach(model, adapter=cibext.backbones.ModuleAdapter(**sites, visual_dim=12, text_dim=16))
     expected = regulariser_gradients(model, handle, batch)
     enable_checkpointing(model, reentrant)
     if reentrant:
@@ -66,11 +66,11 @@ def test_a_tap_inside_a_checkpointed_layer_is_exact_or_refused(reentrant):
 @pytest.mark.parametrize("family", ["lxmert", "idefics3", "vlbert"])
 def test_bfloat16_gradients_follow_float32(family, half_weights):
     model, batch = build(family)
-    handle = cibext.attach(model)
+    handle = attach(model)
     expected = regulariser_gradients(model, handle, batch)
     if half_weights:
         handle.remove()
-        state, handle = handle.cib.state_dict(), cibext.attach(model.bfloat16())
+        state, handle = handle.cib.state_dict(), attach(model.bfloat16())
         handle.cib.load_state_dict(state)
         batch = {key: value.bfloat16() if value.is_floating_point() else value for key, value in batch.items()}
     with torch.autocast("cpu", torch.bfloat16, enabled=not half_weights):
@@ -97,7 +97,7 @@ def graphs():
 @pytest.mark.parametrize(("family", "fullgraph"), [("lxmert", True), ("uniter", True), ("llava", False)])
 def test_compile_gives_eagers_gradients_without_recompiling(family, fullgraph, graphs):
     model, batch = build(family)
-    cibext.attach(model, beta=0.1)
+    attach(model, beta=0.1)
     twin = copy.deepcopy(model)
     compiled = torch.compile(model, backend=graphs.backend, fullgraph=fullgraph)
     counts = []
@@ -117,7 +117,7 @@ def test_attaching_pausing_and_removing_after_the_first_compiled_call(graphs):
     model, inputs = Toy(), (torch.randn(4, 5, 3), f.ids() % 10)
     step = torch.compile(lambda: model(*inputs)["loss"], backend=graphs.backend, fullgraph=True)
     plain = step()
-    handle = cibext.attach(model, beta=0.1, adapter=toy_adapter())
+    handle = attach(model, beta=0.1, adapter=toy_adapter())
     assert_close(step(), plain + handle.output.loss)
     with cibext.backbones.paused(model):
         assert_close(step(), plain)
@@ -135,7 +135,7 @@ def test_lora_that_leaves_the_tap_frozen_is_reported_with_the_remedy(checkpointi
     if checkpointing:
         enable_checkpointing(model, False)
     model = lora(model)
-    cibext.attach(model)
+    attach(model)
     with pytest.raises(RuntimeError, match=r"no trainable backbone parameter.*modules_to_save"):
         model(**batch)
 
@@ -149,7 +149,7 @@ def test_both_remedies_work(tap, options, trained, reentrant):
     model, batch = build("idefics3")
     enable_checkpointing(model, reentrant)
     model = lora(model, **options)
-    grads = regulariser_gradients(model, cibext.attach(model, tap=tap), batch)
+    grads = regulariser_gradients(model, attach(model, tap=tap), batch)
     assert any(grad.any() for name, grad in grads.items() if trained in name)
     assert any(name.startswith("cib.") for name in grads)
 
@@ -157,7 +157,7 @@ def test_both_remedies_work(tap, options, trained, reentrant):
 def test_a_text_only_first_batch_raises_no_false_alarm():
     model, batch = build("idefics3")
     model = lora(model, modules_to_save=["connector"])
-    handle = cibext.attach(model)
+    handle = attach(model)
     model(**f.conversation((0, 0, 0, 0))).loss.backward()
     assert handle.output.upper_v == 0 < handle.output.upper_l
     model(**batch).loss.backward()
@@ -169,7 +169,7 @@ def test_lora_with_a_saved_connector_gets_the_full_models_gradient():
     found = []
     for each in (model, wrapped):
         torch.manual_seed(2)
-        grads = regulariser_gradients(each, cibext.attach(each), batch)
+        grads = regulariser_gradients(each, attach(each), batch)
         found.append([grad for name, grad in grads.items() if "connector" in name])
     assert len(found[0]) == 1
     assert_close(*found, rtol=1e-4, atol=1e-10)
@@ -178,6 +178,6 @@ def test_lora_with_a_saved_connector_gets_the_full_models_gradient():
 @pytest.mark.parametrize("targets", [r".*text_model.*\.q_proj", "all-linear"])
 def test_get_peft_model_after_attach_is_reported(targets):
     model, batch = build("idefics3")
-    cibext.attach(model, tap="final")
+    attach(model, tap="final")
     with pytest.raises(RuntimeError, match="after get_peft_model"):
         get_peft_model(model, LoraConfig(r=2, target_modules=targets))(**batch)

@@ -8,7 +8,7 @@ import cibext
 from cibext.backbones import adapter_for
 
 from . import families as f
-from .families import build, received
+from .families import attach, build, received
 
 TAPS = [(family, tap) for family in f.FAMILIES for tap in ("embedding", "final")]
 TAPS += [("lxmert", "unimodal"), ("vilbert", "unimodal")]
@@ -16,7 +16,7 @@ TAPS += [("lxmert", "unimodal"), ("vilbert", "unimodal")]
 
 def tapped(family, tap, **options):
     model, batch = build(family, **options)
-    handle = cibext.attach(model, tap=tap)
+    handle = attach(model, tap=tap)
     tokens, _ = received(handle, model, batch)
     handle.remove()
     batch.pop("labels")
@@ -28,7 +28,7 @@ def tapped(family, tap, **options):
 def test_masks_count_the_real_tokens_and_the_loss_gains_the_regulariser(family, tap):
     model, batch = build(family)
     plain = model(**batch).loss
-    handle = cibext.attach(model, beta=0.1, tap=tap)
+    handle = attach(model, beta=0.1, tap=tap)
     (t_v, t_l, mask_v, mask_l), _ = received(handle, model, batch)
     visual = {"vilt": [5, 3, 5, 5], "blip": [5] * 4, "idefics3": [8, 4, 4, 4], "smolvlm": [8, 4, 4, 4]}
     visual = visual.get(family, [4] * 4 if family in f.DECODERS else f.REGION_COUNTS)
@@ -69,7 +69,7 @@ def test_single_stream_models_split_at_the_padded_text_length(family, core, tap)
 
 def test_vilt_masks_follow_its_sampled_patches():
     model, batch = build("vilt")
-    handle = cibext.attach(model)
+    handle = attach(model)
     model(**batch)
     before = handle.output
     batch["pixel_values"][1, :, 4:] = 50  # the padding of the short image
@@ -102,7 +102,7 @@ def test_decoders_tap_what_the_language_model_sees(family, tap):
 @pytest.mark.parametrize("family", f.DECODERS)
 def test_the_answer_stays_out_of_the_terms(family, tap):
     model, batch = build(family)
-    handle = cibext.attach(model, tap=tap)
+    handle = attach(model, tap=tap)
     model(**batch)
     before = handle.output
     batch["input_ids"][batch["labels"] != -100] = 31
@@ -113,14 +113,14 @@ def test_the_answer_stays_out_of_the_terms(family, tap):
 @pytest.mark.parametrize("family", [name for name in f.FAMILIES if name not in ("lxmert", "vilbert")])
 def test_a_missing_tap_is_refused_with_the_choices(family):
     with pytest.raises(ValueError, match=r"no tap 'unimodal'.*'embedding', 'final'"):
-        cibext.attach(build(family)[0], tap="unimodal")
+        attach(build(family)[0], tap="unimodal")
 
 
 @pytest.mark.parametrize(("family", "tap"), [pair for pair in TAPS if pair[1] == "final"] + [("lxmert", "unimodal")])
 def test_a_learned_density_takes_the_embedding_tap_as_input(family, tap):
     _, _, (t_v, t_l, *_) = tapped(family, "embedding")
     model, batch = build(family)
-    handle = cibext.attach(model, tap=tap, density="learned", hidden_dim=8)
+    handle = attach(model, tap=tap, density="learned", hidden_dim=8)
     _, inputs = received(handle, model, batch)
     assert_close(inputs, {"x_v": t_v, "x_l": t_l})
     assert any(name.startswith("cib.density") for name in f.gradients(model, handle.output.loss))
@@ -129,16 +129,16 @@ def test_a_learned_density_takes_the_embedding_tap_as_input(family, tap):
 @pytest.mark.parametrize(("family", "tap"), [("lxmert", "embedding"), ("vilbert", "unimodal")])
 def test_a_learned_density_cannot_predict_its_own_input(family, tap):
     with pytest.raises(ValueError, match="later tap"):
-        cibext.attach(build(family)[0], tap=tap, density="learned")
+        attach(build(family)[0], tap=tap, density="learned")
 
 
 @pytest.mark.parametrize(("family", "core"), [("lxmert", "lxmert"), ("visualbert", "visual_bert"), ("vilt", "vilt")])
 def test_a_headless_encoder_gives_the_same_terms(family, core):
     model, batch = build(family)
-    handle = cibext.attach(model, terms="no_lower")
+    handle = attach(model, terms="no_lower")
     model(**batch)
     handle.remove()
-    inner = cibext.attach(getattr(model, core), terms="no_lower")
+    inner = attach(getattr(model, core), terms="no_lower")
     model(**batch)
     assert_close(inner.output, handle.output)
     with pytest.raises(ValueError, match="no answer head"):

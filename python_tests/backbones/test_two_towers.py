@@ -10,7 +10,7 @@ import cibext
 from cibext.backbones import ModuleAdapter, Site
 
 from . import families as f
-from .families import gradients, received
+from .families import attach, gradients, received
 
 
 class Towers(nn.Module):
@@ -28,7 +28,7 @@ def attached(left, right, x, y, masks=None, options=None, **adapter):
     model = Towers(left, right)
     names = {"visual": "left", "text": "left" if right is None else "right", "visual_dim": 6}
     adapter = ModuleAdapter(**names | adapter, visual_mask="x_mask", text_mask="y_mask")
-    handle = cibext.attach(model, adapter=adapter, **options or {})
+    handle = attach(model, adapter=adapter, **options or {})
     return model, handle, {"x": x, "y": y, **(masks or {})}
 
 
@@ -123,7 +123,7 @@ def test_clip_and_siglip_attach_with_no_arguments(family, tap):
     plain = model(**batch, return_loss=True)
     towers = plain.vision_model_output, plain.text_model_output
     embedded = [first[tower.encoder.layers[0]] for tower in (model.vision_model, model.text_model)]
-    handle = cibext.attach(model) if tap == "embedding" else cibext.attach(model, tap=tap)
+    handle = attach(model) if tap == "embedding" else cibext.attach(model, tap=tap)
     loss = model(**batch, return_loss=True).loss
     tokens = [tower.last_hidden_state for tower in towers] if tap == "final" else embedded
     if (family, tap) == ("CLIP", "embedding"):  # its first hidden state is already normalised

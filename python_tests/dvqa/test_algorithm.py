@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
 
-import cibext
 from cibext.backbones import adapter_for
 from cibext.dvqa import DVQA, UpDn, contrastive_loss, negative_batches, sample_loss
 from python_tests.backbones import families
-from python_tests.backbones.families import gradients
+from python_tests.backbones.families import attach, gradients
 
 CLASSIFIERS = ["updn", *families.CLASSIFIERS]
 
@@ -61,7 +60,7 @@ def test_cib_is_added_once_and_from_the_positive_pass(family):
     dvqa = DVQA(model, tau=0, generator=generator)
     plain = dvqa(**inputs, labels=labels)
 
-    handle = cibext.attach(model, beta=0.1)
+    handle = attach(model, beta=0.1)
     model(**batch)
     alone = handle.output
     generator.manual_seed(3)
@@ -76,7 +75,7 @@ def test_cib_is_added_once_and_from_the_positive_pass(family):
 
 def test_cib_is_left_to_the_user_who_asked_to_add_it():
     model, batch, targets = build()
-    handle = cibext.attach(model, add_to_loss=False)
+    handle = attach(model, add_to_loss=False)
     assert "cib" not in DVQA(model, tau=0)(**batch, labels=targets).terms and handle.output.loss.requires_grad
 
 

@@ -5,11 +5,11 @@ import torch
 import transformers as hf
 from torch.testing import assert_close
 
-import cibext
 from benchmarks import dvqa as benchmark
 from cibext.backbones import adapter_for
 from cibext.dvqa import DVQA
 from python_tests.backbones import families
+from python_tests.backbones.families import attach
 from python_tests.waits import counting_waits
 
 from .test_algorithm import build, seeded
@@ -81,7 +81,7 @@ def test_a_fused_head_needs_no_logits():
 def test_negatives_get_cibs_noise_too(family, tap):
     def sample(noise_std):
         model, batch, targets = build(family)
-        cibext.attach(model, tap=tap, noise_std=noise_std)
+        attach(model, tap=tap, noise_std=noise_std)
         return DVQA(model, tau=0, generator=seeded())(**batch, labels=targets).terms["sample"]
 
     assert_close(sample(1e-7), sample(0.0), rtol=1e-4, atol=0)

@@ -4,9 +4,8 @@ import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
-import cibext
 from cibext.dvqa import DVQA
-from python_tests.backbones.families import gradients
+from python_tests.backbones.families import attach, gradients
 from python_tests.backbones.test_stacks import enable_checkpointing
 from python_tests.ranks import on_two_ranks
 
@@ -24,11 +23,11 @@ def rank_gradients(module, dvqa, rank, epoch, batch, targets):
 def run_rank(rank):
     for family in ("updn", "lxmert", "blip", "llava"):
         model, batch, targets = build(family)
-        cibext.attach(model, beta=0.1)
+        attach(model, beta=0.1)
         dvqa = DVQA(model, tau=2)
         wrapped = torch.nn.parallel.DistributedDataParallel(dvqa, find_unused_parameters=family != "updn")
         twin = DVQA(build(family)[0], tau=2)
-        cibext.attach(twin.model, beta=0.1)
+        attach(twin.model, beta=0.1)
         for epoch in range(4):
             for module in (dvqa, twin):  # a single row reads UpDn's running statistics, which differ between ranks
                 for layer in module.modules():
@@ -49,7 +48,7 @@ def test_two_ranks_average_their_gradients_across_tau(tmp_path):
 def trainer_for(folder, *, tau=1, cib=True, **changes):
     model, batch, targets = build("lxmert")
     if cib:
-        cibext.attach(model, beta=0.1)
+        attach(model, beta=0.1)
     dvqa = DVQA(model, tau=tau)
     batch |= {"labels": targets, "image_ids": torch.arange(4)}
     rows = [{key: value[row % 4] for key, value in batch.items()} for row in range(8)]

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import cibext
 from cibext.dvqa import DVQA, add_sample_loss
 from python_tests.backbones import chat
-from python_tests.backbones.families import assert_same, build, gradients
+from python_tests.backbones.families import assert_same, attach, build, gradients
 from python_tests.backbones.test_trainer import trainer_for, weights
 from python_tests.backbones.test_trl import lora, sft
 
@@ -22,11 +22,11 @@ def update(make_trainer, weight, cib=None, **options):
     trainer = make_trainer()
     before = weights(trainer.model)
     if cib == "first":
-        cibext.attach(trainer.model, normalize=True)
+        attach(trainer.model, normalize=True)
         cibext.backbones.prepare_trainer(trainer)
     add_sample_loss(trainer, tau=0, sample_weight=weight, **options)
     if cib == "last":
-        cibext.attach(trainer.model, normalize=True)
+        attach(trainer.model, normalize=True)
         cibext.backbones.prepare_trainer(trainer)
     trainer.train()
     after = weights(trainer.model)
