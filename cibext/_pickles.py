@@ -74,19 +74,12 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
 
 
 _upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue"} - state["_modules"].keys()) | state)
+_upgrades(ModuleAdapter)(lambda state: {"_channels_first": {"visual": False, "text": False}} | state)
 _upgrades(BiasBranches)(lambda state: {"detach_joint": False} | state)
 _upgrades(blip.BlipAdapter)(lambda state: {"_pad_token_id": 0} | state)  # BLIP's own; `_dvqa` reads the model's
 _upgrades(uniter.UniterAdapter)(lambda state: {"_masks": models.UniterForQuestionAnswering.masks} | state)
 _upgrades(vlbert.VLBertAdapter)(lambda state: {"_masks": models.VLBertForQuestionAnswering.masks} | state)
 _upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_token_ids"], ())} | state)
-
-
-@_upgrades(ModuleAdapter)
-def _module_adapter(state: State) -> State:
-    sites = state["taps"]["embedding"]
-    if sites["text"].call == -1:  # the second call of a shared module
-        sites["text"] = sites["text"]._replace(call=1)
-    return {"_channels_first": {"visual": False, "text": False}} | state
 
 
 def _load_handle(handle: Handle, state: State) -> None:

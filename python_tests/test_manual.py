@@ -32,7 +32,7 @@ def run(page, **names):
     return names
 
 
-def test_the_readmes_two_lines_train_the_critic(tmp_path, monkeypatch):
+def test_the_readmes_one_line_trains_the_critic(tmp_path, monkeypatch):
     trl = pytest.importorskip("trl")
     monkeypatch.chdir(tmp_path)
     for part in chat.smolvlm():
@@ -42,7 +42,7 @@ def test_the_readmes_two_lines_train_the_critic(tmp_path, monkeypatch):
     trainer = names["trainer"]
     assert trainer.state.log_history[0]["cib/loss"] > 0
     (saved,) = (torch.load(path, weights_only=True) for path in tmp_path.rglob("cib_state.pt"))
-    assert all(saved["optimizer"][name]["exp_avg"].any() for name, _ in trainer.model.cib.named_parameters())
+    assert saved["weights"]["fitter.critic_step"] == trainer.state.global_step > 0
     assert names["visual"].grad.any()
 
 

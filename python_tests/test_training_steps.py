@@ -27,13 +27,16 @@ def assert_near(actual, expected, precision):
 
 
 def scaled_gradients(module, batch, pick_loss, device, precision):
-    """The backbone's and the critic's, as a GradScaler would find them."""
+    """The model's, as a GradScaler would find them, and the critic's, from Adam's running mean."""
     dtype, module = PRECISIONS[precision][0], module.to(device)
     with torch.autocast(device, dtype) if dtype else nullcontext():
         loss = pick_loss(module(**{key: value.to(device) for key, value in batch.items()}))
     (64 * loss).backward()
-    grads = {name: p.grad / 64 for name, p in module.named_parameters() if p.grad is not None}
-    return [flat(grad for name, grad in grads.items() if ("cib." in name) == of_critic) for of_critic in (False, True)]
+    return flat(p.grad / 64 for p in module.parameters() if p.grad is not None), critic_gradient(module)
+
+
+def critic_gradient(module):
+    return flat(value for key, value in module.state_dict().items() if key.endswith("exp_avg"))
 
 
 @every_precision
@@ -105,7 +108,6 @@ def test_trainer(device, precision, tmp_path, monkeypatch):
     terms = flat(handle.output)
 
     model, batch, handle = start()
-    before = flat(handle.cib.parameters())
     settings = {"max_steps": 1, "per_device_train_batch_size": 4, "save_strategy": "no", "logging_steps": 1}
     settings |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "disable_tqdm": True, "report_to": []}
     args = TrainingArguments(
@@ -121,5 +123,4 @@ def test_trainer(device, precision, tmp_path, monkeypatch):
     assert handle.output.loss.device.type == device
     logged = torch.tensor([trainer.state.log_history[0][f"cib/{term}"] for term in cibext.CIBOutput._fields])
     assert_near(logged, terms, precision)
-    signs = (before - flat(handle.cib.parameters())) / 1e-3  # AdamW's first step, at the rate that it has beside SGD
-    assert_near(signs * expected[1].abs(), expected[1], precision)
+    assert_near(critic_gradient(model), expected[1], precision)

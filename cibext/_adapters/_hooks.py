@@ -32,6 +32,7 @@ class Site(NamedTuple):
     call: int | None = None
 
 
+SECOND_OR_ONLY = -1  # as a `Site.call`: a module may run once for each side, or once for both
 Stray = Callable[[Tensor], None]  # gets a site's tensor from a training call that no one was recording
 
 
@@ -67,7 +68,7 @@ class _Hook:
     def _pass(self, module: nn.Module, value: Any) -> Any:
         if self.active:
             self.calls += 1
-            if self.site.call not in (None, self.calls - 1):
+            if self.site.call not in (None, SECOND_OR_ONLY, self.calls - 1):
                 return value
             self._keep(value)
             if self.change is not None and isinstance(self.value, Tensor):
@@ -76,7 +77,7 @@ class _Hook:
             return value
         elif not _torch.in_backward():
             tensor = _pick(value, self.site.item)
-            if self.on_stray is not None and module.training and isinstance(tensor, Tensor) and tensor.requires_grad:
+            if self.on_stray is not None and module.training and isinstance(tensor, Tensor) and torch.is_grad_enabled():
                 self.on_stray(tensor)
         elif self.change is not None:
             raise RuntimeError(
@@ -98,16 +99,13 @@ class _Hook:
                 f"{where} did not fire in this forward pass. Either the model does not call that module, or it was "
                 "replaced after attach(): attach last, after get_peft_model and any other change to the modules."
             )
-        if self.calls > 1 and self.site.call is None:
+        if self.calls > {None: 1, SECOND_OR_ONLY: 2}.get(self.site.call, self.calls):
             raise RuntimeError(
                 f"{where} fired {self.calls} times in one forward pass. Name a module that runs once, or pick a call "
                 f"with Site({self.site.module!r}, call=0)."
             )
         if self.calls <= (self.site.call or 0):
-            raise RuntimeError(
-                f"{where} has no call {self.site.call}: it fired {self.calls} times, counted from 0. If one call "
-                "returns both sides, say which output is which, as in Site(name, 0) and Site(name, 1)."
-            )
+            raise RuntimeError(f"{where} has no call {self.site.call}: it fired {self.calls} times, counted from 0.")
         if not isinstance(self.value, Tensor):
             raise TypeError(f"{where} gave {type(self.value).__name__} for item {self.site.item!r}, not a tensor.")
         if need_grad and not self.grad_enabled:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from .. import _deferred_reads
 from ._adapter import Adapter, Batch, Seen, Tokens
-from ._hooks import Site
+from ._hooks import SECOND_OR_ONLY, Site
 
 MaskSource = str | Callable[[Batch], Tensor | None] | None
 
@@ -60,7 +61,7 @@ class ModuleAdapter(Adapter):
     ) -> None:
         first, second = (Site(site) if isinstance(site, str) else site for site in (visual, text))
         if first == second and first.call is None:
-            first, second = first._replace(call=0), second._replace(call=1)
+            first, second = first._replace(call=0), second._replace(call=SECOND_OR_ONLY)
         self.taps = {"embedding": {"visual": first, "text": second}}
         self.visual_dim = visual_dim
         self.text_dim = visual_dim if text_dim is None else text_dim
@@ -69,13 +70,11 @@ class ModuleAdapter(Adapter):
         self._found_first: dict[str, bool] = {}  # for a batch whose length happens to equal the width
 
     def tokens(self, seen: Seen, batch: Batch) -> Tokens:
-        if seen["visual"] is seen["text"] and not all(self._masks):
-            raise ValueError(
-                f"{self._name('visual')} and {self._name('text')} gave one and the same tensor, which CIB would read "
-                "as both sides. Name a site for each side, or pass a visual_mask and a text_mask that tell them apart."
-            )
-        t_v, mask_v = self._side("visual", seen["visual"], self.visual_dim, _mask(self._masks[0], batch))
-        t_l, mask_l = self._side("text", seen["text"], self.text_dim, _mask(self._masks[1], batch))
+        masks = [_mask(source, batch) for source in self._masks]
+        if seen["visual"] is seen["text"]:
+            self._check_apart(*masks)
+        t_v, mask_v = self._side("visual", seen["visual"], self.visual_dim, masks[0])
+        t_l, mask_l = self._side("text", seen["text"], self.text_dim, masks[1])
         if t_v.shape[0] != t_l.shape[0]:
             raise ValueError(
                 f"{self._name('visual')} gave {t_v.shape[0]} samples and {self._name('text')} gave {t_l.shape[0]}. "
@@ -85,6 +84,16 @@ class ModuleAdapter(Adapter):
 
     def is_pooled(self, seen: Seen) -> bool:
         return seen["visual"].dim() == 2 or seen["text"].dim() == 2
+
+    def _check_apart(self, mask_v: Tensor | None, mask_l: Tensor | None) -> None:
+        message = (
+            f"{self._name('visual')} gave one tensor for both sides, and CIB would read the same tokens twice. If it "
+            "returns each side as an item of a tuple, pass Site(name, 0) and Site(name, 1). If one sequence holds "
+            "both, pass a visual_mask and a text_mask that do not overlap."
+        )
+        if mask_v is None or mask_l is None or mask_v.shape != mask_l.shape:
+            raise ValueError(message)
+        _deferred_reads.require(~((mask_v != 0) & (mask_l != 0)).any(), message)
 
     def _name(self, side: str) -> str:
         return f"'{self.taps['embedding'][side].module}'"

@@ -278,7 +278,8 @@ class Handle:
             self._tap_hooks.stop()
 
         batch, cib = self._complete(given), self._cib
-        if "scope" not in self._options.given and self.adapter.is_pooled(seen) and cib.terms != "alignment":
+        may_pool = "scope" not in self._options.given and cib.scope == "sample" and cib.terms != "alignment"
+        if may_pool and self.adapter.is_pooled(seen):
             cib.scope = "batch"
         inputs = {name.removeprefix(INPUT): seen.pop(name) for name in list(seen) if name.startswith(INPUT)}
         split = partial(self._tokens, batch=batch)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._adapters import SIDES, Adapter, Batch, Seen, Site, side_masks
+from .._adapters import SECOND_OR_ONLY, SIDES, Adapter, Batch, Seen, Site, side_masks
 
 
 def noise_by_site(noise_std: Any, sites: Mapping[str, Site]) -> dict[str, tuple[float, float]]:
@@ -22,6 +22,8 @@ def noise_by_site(noise_std: Any, sites: Mapping[str, Site]) -> dict[str, tuple[
         return {"sequence": (visual, text)}
     if not all(side in sites for side in SIDES):
         raise ValueError('noise_std needs a tap whose sites are named "visual" and "text", or "sequence".')
+    if sites["text"].call == SECOND_OR_ONLY:
+        raise ValueError("noise_std needs to know each side's call of a shared module: pass Site(name, call=...).")
     return {side: (visual, text) for side, std in zip(SIDES, (visual, text), strict=True) if std}
 
 

@@ -205,7 +205,7 @@ class CibTerm(Term):
             self._link.log.add({f"cib/{name}": term for name, term in terms._asdict().items()})
         if applied and step.task_loss is not None:
             handle._task_loss = step.task_loss
-            self._link.log.add({"cib/task_loss": step.task_loss})
+            self._link.log.add_unless_nan("cib/task_loss", step.task_loss)  # as in a batch without labels
 
     def _check_columns(self, inputs: Inputs) -> None:
         data = self._trainer.train_dataset

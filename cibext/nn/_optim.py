@@ -8,6 +8,8 @@ from torch import nn
 from .. import _checks
 from ._base import Estimator
 
+_HIGHEST_ADAM_LR = 0.01
+
 
 def param_groups(
     model: nn.Module | Iterable[nn.Module], lr: float, *, estimator_lr: float | None = None
@@ -31,7 +33,7 @@ def param_groups(
         model: A module, or several, such as `[model, cib]`.
         lr: The backbone's learning rate.
         estimator_lr: The learning rate of the second group, in place of `10 * lr`. If given, it also sets the
-            rate at which an attached regulariser fits its critic.
+            rate at which an attached regulariser fits its critic with Adam, unless it is above 0.01, as for SGD.
 
     Examples:
         >>> model, cib = torch.nn.Linear(8, 8), cibext.CIBLoss(8)
@@ -50,7 +52,7 @@ def param_groups(
     inside = (each for module in root.modules() for each in (module, *vars(module).values()))  # `model.cib` is no child
     estimators = nn.ModuleList(each for each in inside if isinstance(each, Estimator))
     for each in estimators:
-        if estimator_lr is not None and getattr(each, "fitter", None) is not None:
+        if estimator_lr is not None and own_lr <= _HIGHEST_ADAM_LR and getattr(each, "fitter", None) is not None:
             each.fitter.lr = own_lr
     own = dict.fromkeys(weight for weight in estimators.parameters() if weight.requires_grad)
     backbone = [weight for weight in root.parameters() if weight.requires_grad and weight not in own]

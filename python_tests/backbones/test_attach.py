@@ -9,8 +9,6 @@ from collections import namedtuple
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +18,7 @@ from cibext._adapters import _registry
 from cibext.backbones import ModuleAdapter, Site, find_handle, paused, register_adapter
 
 from . import families as f
-from .families import build
+from .families import attach, build
 
 
 class Toy(nn.Module):
@@ -42,7 +40,7 @@ def toy_adapter(model=None, **changes):
 def toy(**options):
     torch.manual_seed(0)
     model = Toy(**options)
-    return model, cibext.attach(model, beta=0.1, adapter=toy_adapter()), (torch.randn(4, 5, 3), f.ids() % 10)
+    return model, attach(model, beta=0.1, adapter=toy_adapter()), (torch.randn(4, 5, 3), f.ids() % 10)
 
 
 def hooks(model):
@@ -53,20 +51,25 @@ def hooks(model):
 
 def test_a_plain_loop_equals_the_loss_written_out_by_hand():
     (model, batch), (twin, _) = build("lxmert"), build("lxmert")
-    cib = copy.deepcopy(cibext.attach(model, beta=0.1).cib)
+    handle, cib = cibext.attach(model, beta=0.1, queue=0), cibext.CIBLoss(16, beta=0.1)
+    cib.load_state_dict(handle.cib.state_dict())
+    critic = torch.optim.Adam(cib.parameters(), lr=1e-3, eps=1e-9)  # the gradient here has the factor beta
 
     def by_hand():
         t_v = twin.lxmert.encoder.visn_fc(batch["visual_feats"], batch["visual_pos"])
         t_l = twin.lxmert.embeddings(batch["input_ids"], torch.zeros_like(batch["input_ids"]))
         return twin(**batch).loss + cib(t_v, t_l, batch["visual_attention_mask"], batch["attention_mask"]).loss
 
-    for modules, loss in (([model], lambda: model(**batch).loss), ([twin, cib], by_hand)):
-        optimizer = torch.optim.SGD(cibext.param_groups(modules, lr=0.01))
+    for each, loss in ((model, lambda: model(**batch).loss), (twin, by_hand)):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.01)
         for _ in range(3):
             optimizer.zero_grad()
             loss().backward()
             optimizer.step()
-    assert_close(model.state_dict(), twin.state_dict() | cib.state_dict(prefix="cib."))
+            critic.step()
+            critic.zero_grad()
+    assert_close(list(model.parameters()), list(twin.parameters()))
+    assert_close(handle.cib.state_dict(), cib.state_dict())
 
 
 def test_two_named_modules_with_masks_by_name_by_function_and_by_position():
@@ -214,7 +217,7 @@ def test_attaching_twice_or_to_a_wrapper_raises():
     for target in (model, model.lxmert):
         with pytest.raises(RuntimeError, match="already attached"):
             cibext.attach(target)
-    with pytest.raises(ValueError, match="before DDP"):
+    with pytest.raises(ValueError, match="torchrun"):
         cibext.attach(nn.DataParallel(Toy()), adapter=toy_adapter())
 
 
@@ -255,7 +258,7 @@ def test_evaluation_and_generate_never_run_the_loss(family):
     handle = cibext.attach(model)
     assert_close(results(), expected, rtol=0, atol=0)
     assert handle.output is None
-    assert all(probe.value is None for probe in handle._probes._probes.values())
+    assert all(hook.value is None for hook in handle._tap_hooks._hooks.values())
 
 
 def test_a_failed_forward_pass_does_not_poison_the_next():
@@ -271,7 +274,7 @@ def test_a_failed_forward_pass_does_not_poison_the_next():
 
 def test_paused_passes_change_neither_the_terms_nor_the_gradient():
     model, batch = build("lxmert")
-    handle = cibext.attach(model, beta=0.1)
+    handle = attach(model, beta=0.1)
     expected = f.gradients(model, model(**batch).loss)
     loss, terms = model(**batch).loss, handle.output
     with paused(model):
@@ -286,7 +289,7 @@ def test_paused_passes_change_neither_the_terms_nor_the_gradient():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_its_own_handle(clone):
     model, batch = build("lxmert")
-    handle = cibext.attach(model, beta=0.1)
+    handle = attach(model, beta=0.1)
     expected, terms = f.gradients(model, model(**batch).loss), handle.output
     twin = clone(model)
     assert_close(f.gradients(twin, twin(**batch).loss), expected)
@@ -295,44 +298,6 @@ def test_a_copy_has_its_own_handle(clone):
     find_handle(twin).remove()
     assert hooks(twin) == hooks(build("lxmert")[0])
     assert_close(model(**batch).loss, twin(**batch).loss + terms.loss)
-
-
-@pytest.mark.parametrize(("family", "shard"), [("blip", "1GB"), ("llava", "20KB")])
-def test_a_saved_model_loads_as_a_plain_one_and_the_loss_can_be_loaded_back(family, shard, tmp_path):
-    model, batch = build(family)
-    cibext.attach(model, beta=0.1)
-    model.save_pretrained(tmp_path, max_shard_size=shard)
-    assert "cib" not in (tmp_path / "config.json").read_text()
-    loaded = type(model).from_pretrained(tmp_path)
-    assert_close(loaded(**batch).loss, model.eval()(**batch).loss)
-    torch.manual_seed(5)
-    cibext.attach(loaded, beta=0.1).load_state(tmp_path)
-    assert_close(loaded.state_dict(), model.state_dict())
-
-
-def test_the_state_file_has_a_pinned_layout_and_bad_ones_change_nothing(tmp_path):
-    _, handle, _ = toy()
-    path, state = tmp_path / "cib.safetensors", copy.deepcopy(handle.cib.state_dict(prefix="cib."))
-    with pytest.raises(FileNotFoundError, match=r"cib\.safetensors"):
-        handle.load_state(tmp_path)
-    handle.save_state(tmp_path)
-    with safe_open(path, "pt") as file:
-        assert (file.metadata()["cibext_version"], set(file.keys())) == ("1", set(state))
-        assert file.metadata()["cibext"] == cibext.__version__
-    other = cibext.attach(Toy(), adapter=toy_adapter())
-    other.load_state(tmp_path)
-    assert_close(other.cib.state_dict(prefix="cib."), state)
-
-    for write, message in (
-        (lambda: save_file(state, path, {"cibext_version": "2"}), "upgrade cibext"),
-        (lambda: save_file({"weight": torch.ones(1)}, path), "no CIB weights"),
-        (lambda: cibext.attach(Toy(), adapter=toy_adapter(), hidden_dim=4).save_state(tmp_path), "do not fit"),
-        (lambda: path.write_bytes(path.read_bytes()[:100]), "damaged"),
-    ):
-        write()
-        with pytest.raises(ValueError, match=message):
-            handle.load_state(tmp_path)
-    assert_close(handle.cib.state_dict(prefix="cib."), state)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What helps to choose beta: the gradient ratio, its warnings and the noise. None may wait for the device."""
+"""What helps to choose beta: the gradient ratio, its warning and the noise. None may wait for the device."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def ratios_by_hand(model, batch, **options):
     return [(own[i][own[i + 2] != 0].norm() / task[i][task[i + 2] != 0].norm()).item() for i in (0, 1)]
 
 
-@pytest.mark.parametrize("family", ["lxmert", "visualbert", "llava"])
+@pytest.mark.parametrize("family", ["lxmert", "visualbert"])
 def test_the_ratio_is_the_larger_sides(family):
     model, batch = build(family)
     handle = cibext.attach(model, beta=0.01)
@@ -58,33 +58,40 @@ def test_frozen_words_do_not_count():
     assert text > 10 * visual
 
 
-def test_only_a_ratio_that_stays_high_warns_and_only_once():
-    model, batch = build("lxmert")
-    handle = cibext.attach(model)
+def test_the_ratio_is_the_image_sides_where_the_text_is_constant():
+    model, batch = build("llava")
+    handle = cibext.attach(model, beta=0.01)
+    model(**batch).loss.backward()
+    visual, text = ratios_by_hand(*build("llava"), beta=0.01, detach_text=False)
+    assert handle.gradient_ratio == pytest.approx(visual, rel=1e-3) != pytest.approx(text, rel=0.1)
 
-    def passes(count, beta):
-        handle.cib.beta = beta
-        for _ in range(count):
+
+def test_at_the_final_tap_the_image_side_is_compared_with_the_tasks_whole_gradient():
+    model, batch = build("llava")
+    handle = cibext.attach(model, tap="final", add_to_loss=False)
+    output = model(**batch, output_hidden_states=True)
+    (output.loss + handle.output.loss).backward(retain_graph=True)
+    losses, states = (output.loss, handle.output.loss), output.hidden_states[-1]
+    task, own = (torch.autograd.grad(loss, states, retain_graph=True)[0] for loss in losses)
+    image = batch["input_ids"] == f.IMAGE_TOKEN
+    assert not task[image].any() and not own[~image].any()
+    assert handle.gradient_ratio == pytest.approx((own.norm() / task.norm()).item(), rel=1e-3)
+
+
+def test_only_a_run_in_which_cib_is_negligible_warns_and_only_once():
+    def passes(betas):
+        model, batch = build("lxmert")
+        handle = cibext.attach(model)
+        for beta in betas:
+            handle.cib.beta = beta
             model(**batch).loss.backward()
 
-    passes(20, 1.0)
-    passes(5, 1e-6)
-    passes(20, 1.0)
-    with pytest.warns(UserWarning, match="stayed above 0.1"):
-        passes(1, 1.0)
-    passes(5, 1.0)
-
-
-def test_unequal_scales_warn_unless_normalised():
-    model, batch = build("llava")
-    model.get_input_embeddings().weight.data *= 1000
-    handle = cibext.attach(model, normalize=True)
-    model(**batch)
-    handle.remove()
-    cibext.attach(model)
-    with pytest.warns(UserWarning, match="normalize=True"):
-        model(**batch)
-    model(**batch)
+    passes([1.0] * 50)
+    passes([0.0] * 50)
+    passes([1e-8 * step for step in range(1, 50)])  # a warm-up of beta
+    with pytest.warns(UserWarning, match="negligible in this run: at beta=1e-07") as caught:
+        passes([1e-7] * 100)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("kind", ["padded", "packed", "template"])

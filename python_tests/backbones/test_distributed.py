@@ -1,7 +1,11 @@
 """Two ranks under DDP and FSDP2, against one process on the joined batch. One launch runs every check."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +31,7 @@ def two_steps(stack, family, tap, add_to_loss, rows):
     model, batch = build(family)
     batch = {key: value[rows] for key, value in batch.items()}
     handle = cibext.attach(model, beta=0.1, tap=tap, add_to_loss=add_to_loss, gather=stack is not None, hidden_dim=8)
+    start = [weight.detach().clone() for weight in handle.cib.parameters()]
     wrapped = model
     if stack == "ddp":
         wrapped = DistributedDataParallel(model, find_unused_parameters=family == "lxmert")
@@ -36,21 +41,46 @@ def two_steps(stack, family, tap, add_to_loss, rows):
             if type(module).__name__.endswith("Layer"):
                 fully_shard(module, mesh=mesh)
         fully_shard(model, mesh=mesh)
-    optimizer = torch.optim.SGD(cibext.param_groups(model, lr=0.01), foreach=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     for _ in range(2):
         optimizer.zero_grad()
         loss = wrapped(**batch).loss
         (loss if add_to_loss else loss + handle.output.loss).backward()
         optimizer.step()
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {name: grad.full_tensor() if stack == "fsdp" else grad for name, grad in grads.items()}
+    moves = torch.cat(
+        [(now - then).detach().flatten() for now, then in zip(handle.cib.parameters(), start, strict=True)]
+    )
+    return {name: grad.full_tensor() if stack == "fsdp" else grad for name, grad in grads.items()}, moves
 
 
-def worker(rank):
+def resumes_through_distributed_checkpoint(folder):
+    def start(seed):
+        model, batch = build("llava")
+        torch.manual_seed(seed + torch.distributed.get_rank())
+        handle = cibext.attach(fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
+        return model, lambda: (model(**batch).loss.backward(), handle.metrics()["cib/lower_vl"])[1]
+
+    (model, step), (again, resumed) = start(1), start(5)
+    step(), step()
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    dcp.load(state := get_model_state_dict(again), checkpoint_id=folder)
+    set_model_state_dict(again, state)
+    assert [resumed(), resumed()] == [step(), step()]
+
+
+def worker(folder, rank):
     results = {case: two_steps(*case, slice(2 * rank, 2 * rank + 2)) for case in CASES}
     for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,)))):
-        with pytest.raises(ValueError, match="before DDP or FSDP"):
-            cibext.attach(wrap(build("uniter")[0]))
+        grads = []
+        for early in (True, False):  # the order of attaching and wrapping makes no difference
+            model, batch = build("uniter")
+            wrapped = None if early else wrap(model)
+            cibext.attach(wrapped or model, beta=0.1)
+            (wrapped or wrap(model))(**batch).loss.backward()
+            grads.append([p.grad for p in model.parameters()])
+        torch.testing.assert_close(*grads, rtol=0, atol=0)
+    resumes_through_distributed_checkpoint(folder)
     shards_work_or_name_a_remedy_that_does()
     return results
 
@@ -68,16 +98,16 @@ def shards_work_or_name_a_remedy_that_does():
         loss.backward()
     model, batch = build("llava")
     cibext.attach(model)
-    fully_shard(model.bfloat16().cib, mesh=mesh)  # float32, beside half-precision weights
+    start = model.cib.critic.readout.weight.detach().clone()
+    fully_shard(model.bfloat16().cib, mesh=mesh)  # needless, and harmless
     fully_shard(model, mesh=mesh)(**batch).loss.backward()
-    assert all(p.grad.dtype == torch.float32 for p in model.cib.parameters())
+    torch.testing.assert_close((model.cib.critic.readout.weight - start).abs().max().item(), 1e-3)
 
 
 def test_two_ranks_equal_one_process(tmp_path):
-    ranks = on_two_ranks(worker, tmp_path)
+    ranks = on_two_ranks(partial(worker, tmp_path / "state"), tmp_path)
     for case in CASES:
-        expected = two_steps(None, *case[1:], slice(None))
-        critic = [name for name in expected if name.startswith("cib.")]
+        expected, moves = two_steps(None, *case[1:], slice(None))
         for results in ranks:
-            assert_same(results[case], expected)
-            assert_same({name: results[case][name] for name in critic}, {name: expected[name] for name in critic})
+            assert_same(results[case][0], expected)
+            assert (results[case][1] - moves).norm() < 0.01 * moves.norm()

@@ -97,7 +97,7 @@ def graphs():
 @pytest.mark.parametrize(("family", "fullgraph"), [("lxmert", True), ("uniter", True), ("llava", False)])
 def test_compile_gives_eagers_gradients_without_recompiling(family, fullgraph, graphs):
     model, batch = build(family)
-    attach(model, beta=0.1)
+    cibext.attach(model, beta=0.1)
     twin = copy.deepcopy(model)
     compiled = torch.compile(model, backend=graphs.backend, fullgraph=fullgraph)
     counts = []
@@ -109,6 +109,7 @@ def test_compile_gives_eagers_gradients_without_recompiling(family, fullgraph, g
         counts.append(len(graphs))
     assert counts[0] == counts[2] > 0
     assert_close(cibext.backbones.find_handle(model).output, cibext.backbones.find_handle(twin).output)
+    assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-4)  # the critic is fitted alike
 
 
 def test_attaching_pausing_and_removing_after_the_first_compiled_call(graphs):
@@ -130,12 +131,12 @@ def lora(model, **options):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_that_leaves_the_tap_frozen_is_reported_with_the_remedy(checkpointing):
+def test_a_given_tap_that_lora_leaves_frozen_is_reported_with_the_remedy(checkpointing):
     model, batch = build("idefics3")
     if checkpointing:
         enable_checkpointing(model, False)
     model = lora(model)
-    attach(model)
+    attach(model, tap="embedding")
     with pytest.raises(RuntimeError, match=r"no trainable backbone parameter.*modules_to_save"):
         model(**batch)
 
@@ -145,13 +146,13 @@ def test_lora_that_leaves_the_tap_frozen_is_reported_with_the_remedy(checkpointi
     ("tap", "options", "trained"),
     [("embedding", {"modules_to_save": ["connector"]}, "connector"), ("final", {}, "lora_B")],
 )
-def test_both_remedies_work(tap, options, trained, reentrant):
+def test_the_tap_is_the_first_that_lora_can_train(tap, options, trained, reentrant):
     model, batch = build("idefics3")
     enable_checkpointing(model, reentrant)
     model = lora(model, **options)
-    grads = regulariser_gradients(model, attach(model, tap=tap), batch)
+    grads = regulariser_gradients(model, handle := attach(model), batch)
     assert any(grad.any() for name, grad in grads.items() if trained in name)
-    assert any(name.startswith("cib.") for name in grads)
+    assert handle.tap == tap
 
 
 def test_a_text_only_first_batch_raises_no_false_alarm():
@@ -175,9 +176,16 @@ def test_lora_with_a_saved_connector_gets_the_full_models_gradient():
     assert_close(*found, rtol=1e-4, atol=1e-10)
 
 
-@pytest.mark.parametrize("targets", [r".*text_model.*\.q_proj", "all-linear"])
-def test_get_peft_model_after_attach_is_reported(targets):
+@pytest.mark.parametrize("task_type", [None, "CAUSAL_LM"])
+def test_after_attach_get_peft_model_leaves_the_critic_alone_and_cib_runs_or_says_so(task_type):
     model, batch = build("idefics3")
-    attach(model, tap="final")
-    with pytest.raises(RuntimeError, match="after get_peft_model"):
-        get_peft_model(model, LoraConfig(r=2, target_modules=targets))(**batch)
+    handle = attach(model)
+    wrapped = get_peft_model(model, LoraConfig(r=2, target_modules=r".*text_model.*\.q_proj", task_type=task_type))
+    assert all(weight.requires_grad for weight in handle.cib.parameters())
+    if task_type is None:
+        wrapped(**batch).loss.backward()
+        assert handle.tap == "final" and handle.gradient_ratio > 0
+    else:  # this wrapper calls the model's `forward` past its hooks
+        with pytest.warns(UserWarning, match="attach after get_peft_model"):
+            for _ in range(5):
+                wrapped(**batch).loss.backward()

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, default_da
 import cibext
 from cibext.backbones import prepare_trainer
 
-from .families import IMAGE_TOKEN, assert_same, build, gradients
+from .families import IMAGE_TOKEN, assert_same, attach, build, gradients
 from .test_stacks import lora
 
 
@@ -26,28 +26,6 @@ def trainer_for(model, batch, folder, make=Trainer, **options):
 
 def weights(model):
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
-
-
-def test_the_critic_moves_as_under_param_groups(tmp_path):
-    (model, batch), (twin, _) = build("visualbert"), build("visualbert")
-    handle = cibext.attach(model)
-    cibext.attach(twin)
-    start = weights(handle.cib)
-    trainer = trainer_for(model, batch, tmp_path, weight_decay=0.1)
-    prepare_trainer(trainer)
-    prepare_trainer(trainer)
-    trainer.train()
-    assert [group["weight_decay"] for group in trainer.optimizer.param_groups] == [0.1, 0.0]
-
-    optimizer = torch.optim.AdamW(cibext.param_groups(twin, lr=1e-3), weight_decay=0.1)
-    twin(**batch).loss.backward()
-    optimizer.step()
-    moved, expected = (
-        torch.cat([(p - start[name]).flatten() for name, p in weights(each.cib).items()]) for each in (model, twin)
-    )
-    assert (moved - expected).norm() < 1e-3 * expected.norm()
-    # One Adam step moves a weight by its rate, unless epsilon swallows the gradient.
-    assert moved[moved != 0].abs().median().item() == pytest.approx(1e-2, rel=1e-3)
 
 
 def test_the_terms_reach_the_history_and_every_callback_but_not_the_predictions(tmp_path):
@@ -96,7 +74,7 @@ def test_accumulation_changes_neither_the_task_gradient_nor_the_regularisers(fam
 
 def test_the_regulariser_gets_the_same_share_of_a_step_as_the_task_loss():
     model, batch = build("llava")
-    cibext.attach(model, beta=1.0)
+    attach(model, beta=1.0)
     assert_close(model(**batch, num_items_in_batch=torch.tensor(20)).loss, model(**batch).loss * 8 / 20)
 
 
@@ -107,7 +85,7 @@ def test_resuming_reaches_the_same_weights(family, tmp_path):
         if family == "idefics3":
             model = lora(model, modules_to_save=["connector"])
         torch.manual_seed(seed)  # a critic that was not restored would show
-        handle = cibext.attach(model, lower="mine")
+        handle = cibext.attach(model, beta=1e-2, lower="mine")
         trainer = trainer_for(model, batch, tmp_path / folder, max_steps=3, save_strategy="steps", save_steps=2)
         prepare_trainer(trainer)
         trainer.train(resume_from_checkpoint=checkpoint)
@@ -219,9 +197,9 @@ def test_only_what_was_applied_is_logged(tmp_path):
     prepare_trainer(trainer)
     trainer.train()
     counts = [sum(key.startswith("cib/") for key in entry) for entry in trainer.state.log_history[:3]]
-    assert counts == [6, 0, 6]
+    assert counts == [7, 0, 7]
     assert trainer.state.log_history[2]["cib/gradient_ratio"] == pytest.approx(handle.gradient_ratio)
-    with pytest.raises(RuntimeError, match="prepare_trainer"):
+    with pytest.raises(RuntimeError, match="given to attach"):
         handle.scaled_loss()
     handle.remove()
     with pytest.raises(ValueError, match="no CIB attached"):

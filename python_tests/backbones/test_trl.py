@@ -66,14 +66,15 @@ def test_a_step_gains_the_regularisers_gradient_on_the_whole_batch(layout, accum
     assert_same({name: whole[name] - task[name] for name in task}, expected, rtol=1e-3)
     assert [log[f"cib/{name}"] for name in terms._fields] == pytest.approx([x.item() for x in terms], rel=1e-4)
     assert log["loss"] - plain_log["loss"] == pytest.approx(terms.loss.item(), rel=1e-4)
+    assert log["cib/task_loss"] == pytest.approx(plain_log["loss"], rel=1e-5)
     assert log["cib/gradient_ratio"] > 0
 
 
-def test_without_prepare_trainer_the_first_step_says_what_is_missing(tmp_path):
+def test_under_a_trainer_that_attach_never_saw_the_first_step_says_what_is_missing(tmp_path):
     model, processor = chat.smolvlm()
     handle = cibext.attach(model, beta=1.0, normalize=True)
     if hasattr(trl.trainer.utils, "add_fused_lm_head"):
-        with pytest.warns(UserWarning, match="prepare_trainer"):
+        with pytest.warns(UserWarning, match=r"attach\(trainer\)"):
             sft(model, processor, tmp_path).train()
     else:  # earlier TRL trains on the model's own loss, so nothing is missing
         plain, both = (sft(each, processor, tmp_path).train().training_loss for each in (chat.smolvlm()[0], model))

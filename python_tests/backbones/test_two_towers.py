@@ -55,10 +55,10 @@ def test_a_convolutions_positions_are_its_tokens():
     assert_close(gradients(model, handle.output.loss), gradients(model, expected.loss))
 
 
-def test_a_square_output_warns_unless_its_layout_is_known():
+def test_a_square_output_raises_unless_its_layout_is_known():
     parts = nn.Conv1d(2, 6, 1), nn.Linear(2, 6), torch.randn(4, 2, 6), torch.randn(4, 5, 2)
     model, handle, batch = attached(*parts)
-    with pytest.warns(UserWarning, match="last axis of 'left'.*visual_channels_first"):
+    with pytest.raises(ValueError, match=r"last axis of 'left'.*visual_channels_first"):
         model(**batch)
     model(**batch | {"x": torch.randn(4, 2, 7)})
     assert_close(received(handle, model, batch)[0][0], model.left(parts[2]).mT)
@@ -79,6 +79,55 @@ def test_one_encoder_that_runs_once_for_each_side(swapped):
     model(**batch)
     assert_close(handle.output, expected)
     assert_close(gradients(model, handle.output.loss), gradients(model, expected.loss))
+
+
+class Cross(nn.Linear):
+    def forward(self, x, y):
+        return super().forward(x), 3 * super().forward(y)
+
+
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cross = Cross(3, 6)
+
+    def forward(self, x, y, x_mask=None, y_mask=None):
+        return sum(side.square().mean() for side in self.cross(x, y))
+
+
+def test_one_tensor_is_never_read_as_both_sides():
+    model, x, y, first = TwoStreams(), torch.randn(4, 5, 3), torch.randn(4, 5, 3), f.mask([2, 2, 3, 5])
+    adapter = ModuleAdapter(visual="cross", text="cross", visual_dim=6, visual_mask="x_mask", text_mask="y_mask")
+    handle = attach(model, adapter=adapter)
+    for masks in ((), (first,), (first, first)):
+        with pytest.raises(ValueError, match=r"one tensor for both sides.*Site\(name, 0\)"):
+            model(x, y, *masks)
+    model(x, y, first, 1 - first)  # one sequence, with a mask for each side
+    assert_close(handle.output.upper_l, cibext.club(model.cross(x, y)[0], mask=1 - first))
+    handle.remove()
+    handle = attach(model, adapter=ModuleAdapter(visual=Site("cross", 0), text=Site("cross", 1), visual_dim=6))
+    model(x, y)
+    assert_close(handle.output.upper_l, cibext.club(model.cross(x, y)[1]))
+
+
+def test_towers_that_train_outside_forward_are_reported_once():
+    model, _, batch = attached(nn.Linear(3, 6), nn.Linear(3, 6), torch.randn(4, 5, 3), torch.randn(4, 2, 3))
+
+    def steps(count):
+        for _ in range(count):
+            (model.left(batch["x"]).mean() * model.right(batch["y"]).mean()).backward()
+
+    with cibext.backbones.paused(model):
+        steps(2)
+    with pytest.warns(UserWarning, match="CIB did not run") as caught:
+        steps(3)
+    assert len(caught) == 1
+    cibext.backbones.find_handle(model).remove()
+    model, _, batch = attached(model.left, model.right, batch["x"], batch["y"])
+    model(**batch)["loss"].backward()
+    steps(50)  # beside passes with CIB, as in a second task
+    with pytest.warns(UserWarning, match="CIB did not run"):
+        steps(1)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +151,6 @@ def test_errors_name_the_users_module(changes, error, message):
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip", "Siglip2"])
 @pytest.mark.parametrize("tap", ["embedding", "final"])
-@pytest.mark.filterwarnings("ignore:The visual tokens have scale")
 def test_clip_and_siglip_attach_with_no_arguments(family, tap):
     torch.manual_seed(0)
     text = f.SIZES | {
@@ -123,7 +171,7 @@ def test_clip_and_siglip_attach_with_no_arguments(family, tap):
     plain = model(**batch, return_loss=True)
     towers = plain.vision_model_output, plain.text_model_output
     embedded = [first[tower.encoder.layers[0]] for tower in (model.vision_model, model.text_model)]
-    handle = attach(model) if tap == "embedding" else cibext.attach(model, tap=tap)
+    handle = attach(model) if tap == "embedding" else attach(model, tap=tap)
     loss = model(**batch, return_loss=True).loss
     tokens = [tower.last_hidden_state for tower in towers] if tap == "final" else embedded
     if (family, tap) == ("CLIP", "embedding"):  # its first hidden state is already normalised

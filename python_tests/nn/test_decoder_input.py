@@ -87,4 +87,4 @@ def test_attach_hands_a_decoders_sequence_to_the_kernels_once_and_untouched(opti
     with Dispatched() as mode:
         torch.autograd.grad(handle.cib(sequence, sequence, *rest[1:]).loss, sequence)
     readers = [op for op, args in mode.calls if any(getattr(x, "shape", None) == sequence.shape for x in args)]
-    assert [op.namespace for op in readers] == ["cibext", "cibext"]
+    assert [op.namespace for op in readers if not op.is_view] == ["cibext", "cibext"]

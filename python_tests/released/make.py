@@ -4,6 +4,7 @@ Run `python make.py COMMIT` from another folder than this checkout's root, with 
 PYTHONPATH. It needs bitsandbytes and DeepSpeed.
 """
 
+import copy
 import os
 import shutil
 import sys
@@ -20,6 +21,22 @@ def write_pickles(folder):
         torch.save(module, folder / f"{name}.pickle")
         torch.save({"batch": batch, "values": subjects.values(module, batch)}, folder / f"{name}.pt")
     torch.save(subjects.adapters(), folder / "adapters.pickle")
+
+
+def write_loops(folder):
+    """After three steps: the state dicts, each way of saving to a folder, and the terms of the next two steps."""
+    for name in subjects.LOOPS:
+        model, handle, optimizer, step = subjects.loop_for(name)
+        step(), step()
+        handle.save_state(folder / name / "both")
+        step()
+        states = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+        handle.save_state(folder / name / "save_state")
+        model.save_pretrained(folder / name / "both")
+        torch.save(states | {"terms": [step(), step()]}, folder / name / "states.pt")
+    model, batch = subjects.prepared(folder.parent / "unused")
+    torch.save(model, folder / "prepared.pickle")
+    torch.save({"batch": batch, "values": subjects.values(model, batch)}, folder / "prepared.pt")
 
 
 def write_run(name, folder):
@@ -44,8 +61,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "files")).mkdir()
         write_pickles(folder)
-        for name in subjects.RUNS if commit != "efec92a" else ["lora"]:
+        for name in subjects.RUNS_OF[commit]:
             (child := torch.multiprocessing.get_context("fork").Process(target=write_run, args=(name, folder))).start()
             child.join()
             assert child.exitcode == 0, name
+        if commit == "2b3906f":
+            write_loops(folder)
         shutil.make_archive(str(Path(__file__).resolve().with_name(commit)), "zip", folder)

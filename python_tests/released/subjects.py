@@ -47,6 +47,14 @@ def values(module, batch):
     return {name: value.detach() for name, value in found.items()}
 
 
+def prepared(folder):
+    """A model whose loss a Trainer has taken over, with its batch."""
+    model, batch = modules()["attached"]
+    args = TrainingArguments(str(folder), report_to=[], use_cpu=True)
+    cibext.backbones.prepare_trainer(Trainer(model, args))
+    return model, batch
+
+
 def adapters():
     """Apart from their models, whose pickles would tie the test to one version of transformers."""
     families = ("lxmert", "visualbert", "vilt", "blip", "uniter", "vilbert", "vlbert", "llava")
@@ -66,6 +74,11 @@ RUNS = {
     "fsdp lora": {"fsdp": True, "fsdp_config": {"state_dict_type": "FULL_STATE_DICT"}},
     "fsdp lora shards": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
     "deepspeed": {"lora": False, "deepspeed": AUTO | {"zero_optimization": {"stage": 2}}},
+}
+RUNS_OF = {
+    "efec92a": ["lora"],
+    "03054e4": list(RUNS),
+    "2b3906f": ["lora", "param_groups", "own scheduler", "another estimator"],
 }
 
 
@@ -95,6 +108,36 @@ def trainer_for(folder, lora=True, own=False, estimator=False, width=4, **option
     trainer.args.remove_unused_columns = False
     cibext.backbones.prepare_trainer(trainer)
     return trainer, handle
+
+
+LOOPS = {
+    "defaults": {"beta": 0.1, "hidden_dim": 4, "critic_embed": False},
+    "recipe": {"hidden_dim": 4, "normalize": True, "queue": 4},
+}
+
+
+def decoder():
+    model, batch = build("llava")
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in sorted(model.named_parameters()):
+        weight.data = 0.2 * torch.randn(weight.shape, generator=generator) + (weight.dim() == 1)
+        weight.requires_grad_("projector" in name or "embed_tokens" in name)
+    return model, batch
+
+
+def loop_for(name):
+    """A plain loop on a decoder VLM, where the defaults have changed. `step()` returns the terms."""
+    model, batch = decoder()
+    handle = cibext.attach(model, **LOOPS[name])
+    optimizer = torch.optim.AdamW(cibext.param_groups(model, lr=1e-4))
+
+    def step():
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack(list(handle.output)).detach()
+
+    return model, handle, optimizer, step
 
 
 def trained_weights(trainer, handle):

@@ -61,10 +61,10 @@ def test_the_weights_move_as_under_ddp_and_resume(config, under_ddp, tmp_path):
     assert_close(launch(tmp_path / "resumed", config, tmp_path / "whole" / "checkpoint-1"), moved)
 
 
-def test_under_deepspeeds_own_scheduler_the_critic_keeps_its_higher_rate(tmp_path):
+def test_under_deepspeeds_own_scheduler_the_critic_keeps_its_own_rate(tmp_path):
     moved = launch(tmp_path, "own scheduler")
-    critic, rest = (max(x.abs().max() for name, x in moved.items() if ("cib." in name) == own) for own in (True, False))
-    assert (critic / rest).item() == pytest.approx(10, rel=0.05)
+    critic = max(x.abs().max() for name, x in moved.items() if "cib." in name)
+    assert critic.item() == pytest.approx(6e-3, rel=0.05)  # three steps of two batches
 
 
 @pytest.mark.parametrize("config", ["zero2", "zero3"])
@@ -100,8 +100,7 @@ def train(folder, config, checkpoint, check):
         adapter.modules_to_save, options["gradient_checkpointing"] = None, False
     trainer = sft(model, processor, folder, data, adapter, **options)
     enable_checkpointing(trainer.model, "offloaded" if check else "none")
-    handle = cibext.attach(trainer.model, beta=0.01, normalize=True, hidden_dim=16, tap=check or "embedding")
-    cibext.backbones.prepare_trainer(trainer)
+    handle = cibext.attach(trainer, beta=0.01, hidden_dim=16, tap=check or None)
     if config == "loss scale":  # DeepSpeed has no float16 on this CPU, so the scale is set by hand
         trainer.add_callback(
             Call(on_step_begin=lambda step: trainer.deepspeed.optimizer.override_loss_scale(64.0**step))

@@ -4,7 +4,6 @@ import torch
 from transformers import TrainerCallback
 
 import cibext
-from cibext.backbones import prepare_trainer
 
 from ..backbones.families import build
 from ..backbones.test_stacks import lora
@@ -18,9 +17,7 @@ def with_lora(connector=True):
 
 def prepared(model, batch, folder, attach=None, **options):
     trainer = trainer_for(model, batch, folder, **options)
-    handle = cibext.attach(model, **{"beta": 1e-3, "normalize": True, "hidden_dim": 8} | (attach or {}))
-    prepare_trainer(trainer)
-    return trainer, handle
+    return trainer, cibext.attach(trainer, **{"beta": 1e-2, "hidden_dim": 8} | (attach or {}))
 
 
 def snapshot(module):

@@ -89,17 +89,12 @@ def attach(trainer, draw, beta, **options):
     return cibext.attach(trainer.model, beta=beta, tap=draw["tap"], normalize=True, hidden_dim=8, **options)
 
 
-def plain_loop(draw, saved, folder, beta):
+def plain_loop(draw, saved, folder, beta, **options):
     """The Trainer only lends its optimiser, batches and task loss. No checkpointing, scaling or resuming."""
     trainer = make_trainer(draw | {"checkpointing": "none"}, saved, folder)
-    model, optimizers = trainer.model.train(), [trainer.create_optimizer()]
-    backbone = list(model.parameters())
-    handle = attach(trainer, draw, beta, add_to_loss=False)
-    adam_like = draw["optimizer"] not in ("sgd", "adafactor")
-    optimizers.append(
-        torch.optim.AdamW(cibext.param_groups(handle.cib, RATE, estimator_lr=None if adam_like else 1e-3))
-    )
-    schedules = [hf.get_linear_schedule_with_warmup(each, 0, STEPS) for each in optimizers]
+    model, optimizer = trainer.model.train(), trainer.create_optimizer()
+    handle = attach(trainer, draw, beta, add_to_loss=False, **options)
+    schedule = hf.get_linear_schedule_with_warmup(optimizer, 0, STEPS)
     rows, size = list(chat.dataset("prompt")), 4 // draw["accumulation"]
     batches = [trainer.data_collator(rows[i : i + size]) for i in range(0, 4, size)]
     tokens = sum((batch["labels"] != -100).sum() for batch in batches)
@@ -109,12 +104,11 @@ def plain_loop(draw, saved, folder, beta):
                 task = trainer.compute_loss(model, dict(batch), num_items_in_batch=tokens)
             (task + handle.output.loss / len(batches)).backward()
         if trainer.args.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(backbone, CLIP)
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-    return weights(model)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return weights(model) | {f"cib.{name}": weight for name, weight in weights(handle.cib).items()}
 
 
 def under_trainer(draw, saved, folder, checkpoint=None):
@@ -131,7 +125,6 @@ def test_the_draws_cover_every_choice_both_where_cib_works_and_where_it_cannot()
     assert {draw["checkpointing"] for draw in DRAWS if draw not in working} == set(CHOICES["checkpointing"])
 
 
-@pytest.mark.filterwarnings("ignore:CIB's gradient at the tap")  # beta is large, so that its effect is
 @pytest.mark.parametrize("draw", DRAWS, ids=lambda draw: "-".join(map(str, draw.values())))
 def test_cib_changes_the_weights_as_a_plain_loop_would_or_says_why_not(draw, saved, tmp_path):
     if (draw["adapter"], draw["tap"]) == ("lora on attention", "embedding"):
@@ -139,7 +132,7 @@ def test_cib_changes_the_weights_as_a_plain_loop_would_or_says_why_not(draw, sav
             under_trainer(draw, saved, tmp_path)
         return
     actual = under_trainer(draw, saved, tmp_path)
-    expected, without = (plain_loop(draw, saved, tmp_path, beta) for beta in (BETA, 0.0))
+    expected, without = plain_loop(draw, saved, tmp_path, BETA), plain_loop(draw, saved, tmp_path, 0.0, estimator_lr=0)
     assert actual.keys() == expected.keys()
     for critic in (False, True):
         found, wanted, plain = (

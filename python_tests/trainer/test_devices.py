@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils import _pytree
@@ -10,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import cibext
 from cibext.dvqa import DVQA, add_sample_loss
 
-from ..backbones.families import build
+from ..backbones.families import attach, build
 from ..backbones.test_trainer import trainer_for
 
 HOME, AWAY = torch.device("cpu"), torch.device("cuda", 1)
@@ -54,6 +55,9 @@ class TwoGpus(TorchFunctionMode):
         for module in map(model.get_submodule, names):
             self.away.update(dict.fromkeys([*module.parameters(), *module.buffers()], AWAY))
             module.register_forward_pre_hook(lambda _, *given: moved(given, AWAY), with_kwargs=True)
+        if hasattr(model, "cib"):  # on real devices it follows the tokens by itself
+            own = nn.ModuleList([model.cib, model.cib.fitter])
+            self.away.update(dict.fromkeys([*own.parameters(), *own.buffers()], AWAY))
         model.get_submodule(names[-1]).register_forward_hook(lambda _, args, out: moved(out, HOME))
 
 
@@ -67,7 +71,7 @@ SECOND = {
 def test_cib_and_d_vqa_give_the_terms_of_one_device(family):
     def terms(split):
         (model, batch), gpus = build(family), TwoGpus()
-        cibext.attach(model, tap="final", normalize=True, noise_std=0.1)
+        cibext.attach(model, tap="final", queue=0, normalize=True, noise_std=0.1)
         dvqa = DVQA(model, tau=0, hinge=True)
         if split:
             gpus.spread(model, SECOND[family])
@@ -83,7 +87,7 @@ def test_cib_and_d_vqa_give_the_terms_of_one_device(family):
 def test_a_trainer_adds_both(tmp_path):
     model, batch = build("idefics3")
     trainer = trainer_for(model, batch, tmp_path)
-    cibext.attach(model, tap="final", normalize=True)
+    attach(model, tap="final")
     cibext.backbones.prepare_trainer(trainer)
     add_sample_loss(trainer, tau=0)
     trainer.current_gradient_accumulation_steps = 1

@@ -24,7 +24,7 @@ from .setups import Call, enable_checkpointing, prepared, with_lora
 
 
 def loop(model, batch, steps, optimizer=None):
-    optimizer = optimizer or torch.optim.AdamW(cibext.param_groups(model, lr=1e-4))
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-4)
     for _ in range(steps):
         output = model(**batch) if isinstance(batch, dict) else model(*batch)
         output["loss"].backward()
@@ -50,7 +50,7 @@ def test_a_compiled_model_is_judged_too(tmp_path, monkeypatch):
     model, batch = with_lora(connector=False)
     enable_checkpointing(model, "non-reentrant")
     with pytest.raises(RuntimeError, match="reaches no trainable"):
-        prepared(model, batch, tmp_path, torch_compile_backend="aot_eager")[0].train()
+        prepared(model, batch, tmp_path, {"tap": "embedding"}, torch_compile_backend="aot_eager")[0].train()
 
 
 def test_a_gradient_that_is_stopped_before_the_weights_is_noticed():
@@ -107,33 +107,18 @@ def test_an_optimiser_without_the_weights_before_the_tap_is_named(rate, tmp_path
         loop(model, batch, 3, optimizer_of(model))
 
 
-def test_a_plain_loop_is_told_of_a_critic_in_no_optimiser_but_may_have_two():
+def test_two_optimisers_may_take_turns():
     model, handle, inputs = toy()
-    backbone, critic = (torch.optim.AdamW([group]) for group in cibext.param_groups(model, lr=1e-4))
-    twin = copy.deepcopy(model)
-    for optimizer in (backbone, critic) * 3:
+    head, rest = torch.optim.AdamW(model.head.parameters()), torch.optim.AdamW(model.regions.parameters())
+    for optimizer in (head, rest) * 3:
         loop(model, inputs, 1, optimizer)
-    with pytest.warns(UserWarning, match="No optimiser steps CIB's critic"):
-        loop(twin, inputs, 3, torch.optim.AdamW(cibext.param_groups(twin, lr=1e-4)[:1]))
-    assert handle._proof._steps is twin._cib_handle._proof._steps is None  # they no longer listen
+    assert handle._diagnostics.effect._steps is None  # it no longer listens
 
 
-def test_a_critic_that_does_not_move_raises(tmp_path):
-    trainer, handle = prepared(*with_lora(), tmp_path, max_steps=2, warmup_steps=1)  # the first step's rate is 0
-    for weight in handle.cib.parameters():
-        weight.register_hook(torch.zeros_like)
-    with pytest.raises(RuntimeError, match="critic did not move"):
-        trainer.train()
-    assert trainer.state.global_step == 1
-    trainer, _ = prepared(*with_lora(), tmp_path)
-    own = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    trainer.accelerator.backward = lambda loss: loss.backward(inputs=own)
-    with pytest.raises(RuntimeError, match=r"critic did not move.*into all weights"):
-        trainer.train()
-    trainer, _ = prepared(*with_lora(), tmp_path, max_steps=2)
-    trainer.callback_handler.on_optimizer_step = lambda args, state, control: control
-    with pytest.raises(RuntimeError, match="but CIB's critic did not"):
-        trainer.train()
+def test_a_short_run_in_which_cib_was_negligible_says_so_as_it_ends(tmp_path):
+    with pytest.warns(UserWarning, match="negligible in this run") as caught:
+        prepared(*with_lora(), tmp_path, {"beta": 1e-6}, max_steps=3)[0].train()
+    assert len(caught) == 1
 
 
 def test_a_regulariser_that_stops_joining_the_loss_warns(tmp_path):
@@ -163,7 +148,6 @@ def test_images_that_never_arrive_or_stop_arriving_warn(tmp_path):
     ("change", "message"),
     [
         (lambda image, ids: (image[:1], ids[:1]), "no negatives in the last 20"),
-        (lambda image, ids: (image[:1].expand(2, -1, -1), ids[:1].expand(2, -1)), "no negatives in the last 20"),
         (lambda image, ids: (image, ids, torch.eye(4, 5)), "upper_v was 0.*two different visual tokens"),
         (
             lambda image, ids: (image, (ids + 1).clamp(max=9) * torch.eye(4, 6).long()),
@@ -173,7 +157,7 @@ def test_images_that_never_arrive_or_stop_arriving_warn(tmp_path):
 )
 def test_a_term_with_nothing_to_compare_warns_once(change, message):
     model, handle, inputs = toy()
-    handle.cib.beta = 1e-6
+    handle.cib.beta = 1e-2
     with pytest.warns(UserWarning, match=message) as caught:
         loop(model, change(*inputs), 60)
     assert len(caught) == 1
@@ -182,14 +166,14 @@ def test_a_term_with_nothing_to_compare_warns_once(change, message):
 def test_terms_that_are_left_out_draw_no_warning():
     for terms, rows, tokens in (("no_lower", 1, 5), ("alignment", 4, 1)):
         model, handle, (image, ids) = toy()
-        handle.cib.beta, handle.cib.terms = 1e-6, terms
+        handle.cib.beta, handle.cib.terms = 1e-2, terms
         loop(model, (image[:rows, :tokens], ids[:rows]), 20)
         assert handle.output.loss != 0
 
 
 def test_an_upper_bound_that_falls_a_hundredfold_warns():
     model, handle, (image, ids) = toy()
-    handle.cib.beta = 1e-6
+    handle.cib.beta = 1e-2
     loop(model, (image, ids), 1)
     loop(model, (image / 9, ids), 19)
     with pytest.warns(UserWarning, match="upper_v has fallen to under 1/100"):
@@ -198,7 +182,7 @@ def test_an_upper_bound_that_falls_a_hundredfold_warns():
 
 def test_a_critic_that_is_stuck_at_its_cap_warns_and_one_that_recovers_does_not():
     model, handle, inputs = toy()
-    handle.cib.beta, bias = 1e-6, handle.cib.critic.readout.bias.data
+    handle.cib.beta, bias = 1e-2, handle.cib.critic.readout.bias.data
     for value, steps in (-1000, 40), (0, 20), (-1000, 40):
         bias.fill_(value)
         loop(model, inputs, steps)
@@ -209,7 +193,7 @@ def test_a_critic_that_is_stuck_at_its_cap_warns_and_one_that_recovers_does_not(
 
 def test_a_collapse_that_hovers_around_the_limit_warns_and_one_odd_batch_does_not():
     model, handle, (image, ids) = toy()
-    handle.cib.beta = 1e-6
+    handle.cib.beta = 1e-2
     loop(model, (image, ids), 1)
     loop(model, (image / 11, ids), 1)
     loop(model, (image / 6, ids), 18)
@@ -238,14 +222,14 @@ def tuned(**options):
 
 def test_prompt_tunings_virtual_tokens_belong_to_neither_side(tmp_path):
     model, batch = tuned()
-    handle = cibext.attach(model, tap="final", noise_std=(0, 1e-9))
+    handle = f.attach(model, noise_std=(0, 1e-9))
     states = model(**batch, output_hidden_states=True).hidden_states[-1][:, 3:]
     image = batch["input_ids"] == f.IMAGE_TOKEN
     question = ~image & (batch["labels"] == -100) & (batch["attention_mask"] != 0)
     assert_close(handle.output, handle.cib(states, states, image, question))
 
     with pytest.raises(RuntimeError, match="virtual tokens"):
-        prepared(*tuned(), tmp_path)[0].train()
+        prepared(*tuned(), tmp_path, {"tap": "embedding"})[0].train()
     ends = []
     for beta in (0, 1e-3):
         (trainer := prepared(*tuned(), tmp_path, {"tap": "final", "beta": beta}, optim="sgd")[0]).train()
@@ -265,7 +249,7 @@ def test_d_vqa_scores_the_answer_behind_virtual_tokens():
 def test_a_retry_with_a_smaller_batch_starts_with_nothing_left_of_the_failed_one(fails_in, tmp_path):
     def run(size, fail):
         options = {"auto_find_batch_size": True, "per_device_train_batch_size": size}
-        trainer, handle = prepared(*with_lora(), tmp_path, {"tap": "final"}, **options)
+        trainer, handle = prepared(*with_lora(), tmp_path, {"tap": "final", "estimator_lr": 0, "queue": 0}, **options)
         kept, alive = [], []
 
         def overflow(*_):
@@ -280,7 +264,7 @@ def test_a_retry_with_a_smaller_batch_starts_with_nothing_left_of_the_failed_one
         trainer.add_callback(Call(on_train_begin=lambda _: (gc.collect(), alive.extend(each() for each in kept))))
         trainer.train()
         assert alive == [None] * fail
-        return weights(trainer.model), weights(handle.cib)
+        return weights(trainer.model), handle.output
 
     assert_close(run(4, fail=True), run(3, fail=False), rtol=0, atol=0)
 
@@ -295,7 +279,7 @@ def test_small_slips_work_or_raise_at_the_line():
             handle.cib.beta = bad
     model.cib = new = cibext.CIBLoss(8, 6)
     model(image, ids)["loss"].backward()
-    assert handle.cib is new and new.critic.readout.weight.grad.any()
+    assert handle.cib is new is model.cib and new.fitter is not None and len(list(model.parameters())) == 5
 
 
 def test_the_link_for_ddp_copies_nothing_and_its_result_can_be_changed_in_place():

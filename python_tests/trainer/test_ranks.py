@@ -42,14 +42,14 @@ def worker(folder, rank):
             again = run(folder / "again", str(folder / "whole" / stack / "checkpoint-2"), seed=5 + rank, **own)[1]
             assert_close(again, whole, rtol=0, atol=0)
             hidden = {"connector": False, "checkpointing": "offloaded", "ddp_find_unused_parameters": False, **options}
-            run(folder / "hidden", attach={"tap": "final"}, **hidden)
+            run(folder / "hidden", **hidden)
     with subjects.as_gpus():
         for name in ("fsdp whole", "fsdp whole file", "fsdp lora"):
             assert_same_moves(*resumed(name, folder / "released"))
         with pytest.warns(UserWarning, match="holds no critic"):  # that release did not save it here
             resumed("fsdp lora shards", folder / "released")
         with pytest.raises(RuntimeError, match="reaches no trainable"):
-            run(folder / "hidden", **hidden)
+            run(folder / "hidden", attach={"tap": "embedding"}, **hidden)
     return found
 
 

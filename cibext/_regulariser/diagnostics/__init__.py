@@ -17,10 +17,11 @@ from ._gradient_ratio import GradientRatio, Groups
 from ._terms import TermCheck
 
 _STRAY_CALLS = 100  # in a row, once the regulariser has been seen to run
+_FROZEN_STRAY_CALLS = 4
 
 _OUTSIDE_FORWARD = (
-    "CIB did not run: backward() reached the modules that it reads, but they were not called through the model that it "
-    "is attached to. Call model(...), not model.forward(...) or its parts, and attach after get_peft_model. If your "
+    "CIB did not run: the modules that it reads were called in training, but not through the model that it is "
+    "attached to. Call model(...), not model.forward(...) or its parts, and attach after get_peft_model. If your "
     "towers run separately, attach to a module whose forward calls both."
 )
 _IN_EVAL = (
@@ -95,17 +96,20 @@ class Diagnostics:
 
     def ran_outside_forward(self, tensor: Tensor, *, ever_inside: bool) -> None:
         self._strays += 1
-        if self._strays > _STRAY_CALLS or not ever_inside:
-            self._warn_if_trained(tensor, _OUTSIDE_FORWARD)
+        if tensor.grad_fn is None:  # frozen, so no backward pass will tell whether this is training
+            if self._strays > _FROZEN_STRAY_CALLS and not ever_inside:
+                self._warn(_OUTSIDE_FORWARD)
+        elif self._strays > _STRAY_CALLS or not ever_inside:
+            self._warn_if_trained(tensor, _OUTSIDE_FORWARD, lambda: self._strays > 0)  # or CIB has run since
 
     def ran_in_eval(self, output: Any) -> None:
         if (result := _outputs.first_with_grad(output)[1]) is not None:
             self._warn_if_trained(result, _IN_EVAL)
 
-    def _warn_if_trained(self, tensor: Tensor, message: str) -> None:
+    def _warn_if_trained(self, tensor: Tensor, message: str, holds: Callable[[], bool] = lambda: True) -> None:
         if message not in self._warned and tensor.grad_fn is not None:
             # `autograd.grad`, as for a saliency map or an attack, trains nothing.
-            tensor.register_hook(lambda _: self._warn(message) if _torch.in_whole_backward() else None)
+            tensor.register_hook(lambda _: self._warn(message) if _torch.in_whole_backward() and holds() else None)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -12,7 +12,7 @@ from ... import _deferred_reads
 from ..._adapters import Seen
 
 _EVERY = 5  # forward passes
-_NEGLIGIBLE = 0.003  # at 0.001, SmolVLM's upper_v fell no further than with beta 0
+_NEGLIGIBLE = 0.002  # at 0.001, SmolVLM's upper_v fell no further than with beta 0
 _PATIENCE, _FEWEST = 10, 3  # measurements under one beta: in a run that goes on, and in one that has ended
 
 # For each site, the groups of rows that are judged together: their name, and a [B, S] mask or None for all rows.
