@@ -43,6 +43,7 @@ nav:
       - API reference: docs/reference.md
       - Commands: docs/commands.md
       - Glossary: docs/glossary.md
+      - Changelog: CHANGELOG.md
   - Contributing:
       - Changes and releases: CONTRIBUTING.md
       - Architecture: docs/architecture.md

@@ -7,19 +7,17 @@ from typing import Any
 
 import torch
 
-import cibext
-
 
 class StepTimer:
     """Call `start` and `stop` around each step. A difference of two step times would be all noise, so `report` times
-    the regulariser alone: forward, backward and optimiser step, on its latest inputs."""
+    the regulariser alone: forward, backward and the critic's fit, on its latest inputs."""
 
     def __init__(self, cib: torch.nn.Module) -> None:
-        self._cib, self._copy = cib, copy.deepcopy(cib)
+        self._cib = cib
         self._inputs: tuple[Any, ...] = ()
         self._seconds: list[float] = []
         self._started = 0.0
-        cib.register_forward_pre_hook(lambda _, inputs: setattr(self, "_inputs", inputs))
+        self._hook = cib.register_forward_pre_hook(lambda _, inputs: setattr(self, "_inputs", inputs))
 
     def _clock(self) -> float:
         device = next(self._cib.parameters()).device
@@ -38,14 +36,12 @@ class StepTimer:
             return "no step was taken"
         # By identity, so that a sequence that holds both sides stays one tensor.
         leaves = {id(x): x.detach().requires_grad_(x.is_floating_point()) for x in self._inputs if x is not None}
-        cib = self._copy.to(self._inputs[0].device).train()
-        optimizer = torch.optim.AdamW(cibext.param_groups(cib, lr=1e-5), fused=True)
+        self._hook.remove()
+        cib = copy.deepcopy(self._cib).train()
         seconds = []
         for _ in range(11):
             start = self._clock()
             cib(*[leaves.get(id(x)) for x in self._inputs]).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
             seconds.append(self._clock() - start)
         whole, own = statistics.median(self._seconds), statistics.median(seconds)
         return f"median step {whole * 1e3:.0f} ms, of which the regulariser {own * 1e3:.1f} ms ({own / whole:.2%})"

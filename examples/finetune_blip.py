@@ -64,7 +64,7 @@ def main() -> None:
     probe = encode(rng.sample(test, min(args.probe_size, len(test))), processor, model)
 
     handle = cibext.attach(model, beta=args.beta)  # CIB: model(**batch).loss now includes the regulariser
-    optimizer = torch.optim.AdamW(cibext.param_groups(model, lr=args.lr), fused=True)  # CIB: the critic's own settings
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
 
     @torch.no_grad()
     def report_probe(step: int) -> None:
@@ -75,16 +75,13 @@ def main() -> None:
     for step in range(1, args.steps + 1):
         batch = encode(rng.sample(train, min(args.batch_size, len(train))), processor, model)
         timer.start()
-        loss = model.train()(**batch).loss
-        loss.backward()
+        model.train()(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         timer.stop()
 
-        terms = "  ".join(f"{name} {value:.3f}" for name, value in handle.output._asdict().items() if name != "loss")
-        print(
-            f"step {step:4d}  task {loss - handle.output.loss:.4f}  cib {handle.output.loss:.4f}  {terms}", flush=True
-        )
+        terms = "  ".join(f"{name.removeprefix('cib/')} {value:.4f}" for name, value in handle.metrics().items())
+        print(f"step {step:4d}  {terms}", flush=True)
         if step % args.probe_every == 0 or step == args.steps:
             report_probe(step)
 

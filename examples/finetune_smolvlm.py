@@ -1,4 +1,4 @@
-"""Fine-tune SmolVLM with LoRA, TRL's SFTTrainer and CIB. The two lines marked CIB are all it takes.
+"""Fine-tune SmolVLM with LoRA, TRL's SFTTrainer and CIB. The line marked CIB is all it takes.
 
     python examples/finetune_smolvlm.py --data FOLDER
     python examples/finetune_smolvlm.py --data FOLDER --steps 60 --batch-size 4 --image-size 256   # on a CPU
@@ -39,7 +39,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--optim", default="adamw_torch_fused", help="Trainer's name for it, such as paged_adamw_8bit")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations to save memory")
-    parser.add_argument("--beta", type=float, default=1e-4)
+    parser.add_argument("--beta", type=float, help="in place of the one that attach chooses; 0 switches CIB off")
     parser.add_argument(
         "--probe-size", type=int, default=32, help="held-out questions on which the task loss is followed"
     )
@@ -88,7 +88,7 @@ def main() -> None:
     processor.image_seq_len = (args.image_size // 64) ** 2
     model: Any = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
 
-    # The embedding tap lies before every attention layer. Training the connector gives CIB something to change.
+    # With the connector trained too, CIB acts on the image tokens that the language model reads.
     lora = LoraConfig(r=8, target_modules=r".*text_model.*\.[qkvo]_proj", modules_to_save=["connector"])
     trainer: Any = SFTTrainer(
         model=model,
@@ -114,9 +114,8 @@ def main() -> None:
         processing_class=processor,
         peft_config=lora,
     )
-    # Normalised, because SmolVLM's image tokens are some fifty times larger than its word embeddings.
-    handle = cibext.attach(trainer.model, beta=args.beta, normalize=True, queue=64)  # CIB: the regulariser
-    cibext.backbones.prepare_trainer(trainer)  # CIB: into the loss and the logs; its critic is trained and saved
+    handle = cibext.attach(trainer, **({} if args.beta is None else {"beta": args.beta}))  # CIB
+    print(handle)
     trainer.add_callback(Timed(timer := StepTimer(handle.cib)))
     trainer.train(resume_from_checkpoint=args.resume)
 

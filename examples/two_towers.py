@@ -34,8 +34,7 @@ def main(steps: int = 500) -> float:
     torch.manual_seed(0)
     model = TwoTowers()
     cibext.attach(model, adapter=ModuleAdapter(visual="signal", text="reading", visual_dim=32), beta=1e-3, critic="dot")
-    # At its default rate, ten times the model's, the critic would diverge.
-    optimizer = torch.optim.Adam(cibext.param_groups(model, lr=3e-3, estimator_lr=1e-3))
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(steps):
         optimizer.zero_grad()
         model(*draw(32))["loss"].backward()  # the regulariser has joined it

@@ -26,10 +26,7 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_deca
 
 
 class Fitter(nn.Module):
-    """`cib.fitter`. Its buffers are Adam's state, and it holds the queue even while that is off.
-
-    So its state dict always has the same keys, as an EMA of the model's state dict needs.
-    """
+    """`cib.fitter`. Its buffers are Adam's state, and it holds the queue even while that is off."""
 
     def __init__(self, cib: CIBLoss, lr: float | None, *, chooses_queue: bool) -> None:
         super().__init__()
@@ -40,9 +37,6 @@ class Fitter(nn.Module):
         self.replays = True  # whether a forward pass inside a backward pass repeats one that was fitted on
         for name, _ in cib.named_children():
             self.register_buffer(f"{name}_step", torch.zeros((), dtype=torch.int64))
-        for name, weight in cib.named_parameters():
-            for moment in ("exp_avg", "exp_avg_sq"):
-                self.register_buffer(moment_name(name, moment), torch.zeros_like(weight))
         vars(self)["cib"], vars(cib)["fitter"] = cib, self  # neither is the other's child
         self.key = _opaque.register(self)
 
@@ -55,6 +49,13 @@ class Fitter(nn.Module):
         """Adam moves every weight by about this much, which changes a wider layer's output by more."""
         width = max(self.cib.visual_dim, self.cib.text_dim)
         return _LR * min(1, math.sqrt(_FULL_LR_WIDTH / width)) if self.lr is None else self.lr
+
+    def moments(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Adam's two averages for a weight. They are made on demand, as LoRA or `spectral_norm` may add a weight."""
+        mean, square = keys = moment_names(name)
+        for key in keys if not hasattr(self, mean) else ():
+            self.register_buffer(key, torch.zeros_like(weight))
+        return getattr(self, mean), getattr(self, square)
 
     def follow(self, like: Tensor) -> None:
         """Move to that tensor's device, and to float64 with it. Half precision would round the updates away."""
@@ -145,15 +146,16 @@ class Fitter(nn.Module):
     def _step(self, name: str, weights: dict[str, nn.Parameter], grads: list[Tensor]) -> None:
         norm, step = nn.utils.get_total_norm(grads), getattr(self, f"{name}_step")
         taken = (norm > 0) & (norm < math.inf)  # not after an overflow, or without a pair to learn from
-        means, squares = ([getattr(self, moment_name(x, each)) for x in weights] for each in ("exp_avg", "exp_avg_sq"))
-        state = means, squares, [], list(step.float().repeat(len(grads)))
+        means, squares = zip(*[self.moments(*each) for each in weights.items()], strict=True)
+        state = list(means), list(squares), [], list(step.float().repeat(len(grads)))
         options = {"lr": self.rate, "maximize": True, "fused": True, "found_inf": (~taken).float(), **_ADAM}
         adam(list(weights.values()), grads, *state, **options)
         step += taken
 
 
-def moment_name(weight: str, moment: str) -> str:
-    return f"{weight.replace('.', '_')}_{moment}"
+def moment_names(weight: str) -> tuple[str, str]:
+    stem = weight.replace(".", "_")
+    return f"{stem}_exp_avg", f"{stem}_exp_avg_sq"
 
 
 class _Known(torch.autograd.Function):

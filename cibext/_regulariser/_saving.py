@@ -23,16 +23,19 @@ from .._stored.states import FILE, VERSION, Saved
 from .._version import __version__
 from ..nn import CIBLoss
 from . import _processes
-from ._fitting import moment_name
+from ._fitting import moment_names
 
 ATTRIBUTE = "cib"  # the loss's name on the model, and the prefix of its keys in the model's state dict
 _QUEUE, _STORED_QUEUE = "critic.queue.", "fitter.queue."
 
 
 def state_of(cib: CIBLoss) -> dict[str, Tensor]:
+    """Its keys are the same before and after training, as an EMA of the model's state dict needs."""
+    for name, weight in cib.named_parameters():
+        cib.fitter.moments(name, weight)
     state = {key: value for key, value in cib.state_dict().items() if not key.startswith(_QUEUE)}
     state |= {"format_version": torch.tensor(VERSION), "options": cib.options.record(cib)}
-    return state | cib.fitter.state_dict(prefix="fitter.")
+    return state | dict(sorted(cib.fitter.state_dict(prefix="fitter.").items()))
 
 
 def save(cib: CIBLoss, folder: str | os.PathLike) -> None:
@@ -81,8 +84,8 @@ def _from_old_moments(moments: states.Moments, beta: float) -> dict[str, Tensor]
     found = {}
     for name, state in moments.items() if beta else ():
         found[f"fitter.{name.partition('.')[0]}_step"] = state["step"]
-        found[f"fitter.{moment_name(name, 'exp_avg')}"] = state["exp_avg"] / beta
-        found[f"fitter.{moment_name(name, 'exp_avg_sq')}"] = state["exp_avg_sq"] / beta / beta
+        mean, square = moment_names(name)
+        found[f"fitter.{mean}"], found[f"fitter.{square}"] = state["exp_avg"] / beta, state["exp_avg_sq"] / beta / beta
     return found
 
 

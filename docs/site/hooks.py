@@ -12,7 +12,7 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 from pygments.formatters import HtmlFormatter
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ("README.md", "CONTRIBUTING.md", "docs/*.md", "docs/images/*", "docs/site/*.css")
+PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "docs/images/*", "docs/site/*.css")
 # What else a page may link to. Each becomes a page that shows the file, or lists the folder.
 SOURCES = ("LICENSE", "CITATION.cff", "examples", "examples/*.py")
 

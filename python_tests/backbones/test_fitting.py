@@ -181,3 +181,14 @@ def test_a_critic_that_shares_weights_with_the_model_is_refused():
     handle.remove()
     with pytest.raises(ValueError, match="shares trainable weights"):
         cibext.attach(model, adapter=handle.adapter, critic=nn.Sequential(model.last_eye))
+
+
+def test_a_layer_of_the_critic_may_be_reparametrised_after_attach():
+    (model, handle), (again, resumed) = towers(), towers()
+    for each in (handle, resumed):
+        nn.utils.parametrizations.spectral_norm(each.cib.critic.hidden_v)
+    start = weights(handle.cib)
+    model(*pairs(0)).backward()
+    assert not any(torch.equal(weight, start[name]) for name, weight in weights(handle.cib).items())
+    again.load_state_dict(model.state_dict())
+    assert_close(again(*pairs(1)), model(*pairs(1)), rtol=0, atol=0)

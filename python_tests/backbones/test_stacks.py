@@ -176,16 +176,18 @@ def test_lora_with_a_saved_connector_gets_the_full_models_gradient():
     assert_close(*found, rtol=1e-4, atol=1e-10)
 
 
-@pytest.mark.parametrize("task_type", [None, "CAUSAL_LM"])
-def test_after_attach_get_peft_model_leaves_the_critic_alone_and_cib_runs_or_says_so(task_type):
+def test_get_peft_model_after_attach_leaves_the_critic_alone_and_moves_the_tap():
     model, batch = build("idefics3")
     handle = attach(model)
-    wrapped = get_peft_model(model, LoraConfig(r=2, target_modules=r".*text_model.*\.q_proj", task_type=task_type))
+    lora(model)(**batch).loss.backward()
     assert all(weight.requires_grad for weight in handle.cib.parameters())
-    if task_type is None:
-        wrapped(**batch).loss.backward()
-        assert handle.tap == "final" and handle.gradient_ratio > 0
-    else:  # this wrapper calls the model's `forward` past its hooks
-        with pytest.warns(UserWarning, match="attach after get_peft_model"):
-            for _ in range(5):
-                wrapped(**batch).loss.backward()
+    assert handle.tap == "final" and handle.gradient_ratio > 0
+
+
+def test_a_wrapper_that_passes_the_hooks_by_is_reported_though_the_tap_is_frozen():
+    model, batch = build("idefics3")
+    attach(model)
+    lora(model)  # as a PEFT model that calls `forward` itself
+    with pytest.warns(UserWarning, match="attach after get_peft_model"):
+        for _ in range(5):
+            model.forward(**batch).loss.backward()
