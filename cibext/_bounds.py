@@ -1,4 +1,4 @@
-"""The one table of lower bounds. Each is a formula in two numbers a row, from which the ops and the twins both work."""
+"""The one table of lower bounds. Each is a formula in two numbers a row, for the ops and their references alike."""
 
 import math
 from collections.abc import Callable

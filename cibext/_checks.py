@@ -1,4 +1,4 @@
-"""Argument checks, shared by the native ops, their plain PyTorch twins and the modules."""
+"""Argument checks, shared by the native ops, their reference implementations and the modules."""
 
 import math
 from numbers import Integral, Real
@@ -12,6 +12,7 @@ from ._bounds import BOUNDS
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 MASKS += (torch.uint16, torch.uint32, torch.uint64)  # type: ignore[assignment]
+_OF_GROUPS = ("mean", "none", "rows")  # the reductions of the Gaussian ops
 
 
 def size(name: str, value: int, minimum: int = 1) -> int:
@@ -85,8 +86,7 @@ def _dense(name: str, x: Any, first: Any) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
-    if x is not first and x.device != first.device:
-        raise ValueError(f"{name} is on {x.device}, but the first argument is on {first.device}")
+    same_device(name, x, "the first argument", first)
 
 
 def _floating(name: str, x: Any, first: Any) -> None:
@@ -106,6 +106,8 @@ def _groups(name: str, x: Any, first: Any) -> None:
 
 
 def _like(name: str, x: Any, other_name: str, other: Tensor) -> None:
+    if x is None:
+        return
     _floating(name, x, other)
     if x.shape != other.shape:
         raise ValueError(f"{name} must have the shape of {other_name}, {list(other.shape)}, not {list(x.shape)}")
@@ -126,45 +128,32 @@ def reduction(given: Any, choices: tuple[str, ...] = ("mean", "rows")) -> None:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
-def _reduction(given: Any) -> None:
-    reduction(given, ("mean", "none", "rows"))
-
-
-def upper_bound(t: Any, mu: Any, logvar: Any, mask: Any, reduction: Any) -> None:
+def upper_bound(t: Any, mu: Any, logvar: Any, mask: Any, reduce: Any) -> None:
     _groups("t", t, t)
-    if mu is not None:
-        _like("mu", mu, "t", t)
-    if logvar is not None:
-        _like("logvar", logvar, "t", t)
+    _like("mu", mu, "t", t)
+    _like("logvar", logvar, "t", t)
     _mask("mask", mask, t)
-    _reduction(reduction)
+    reduction(reduce, _OF_GROUPS)
 
 
-def gaussian_skl(mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask: Any, reduction: Any) -> None:
-    _groups("mu_p", mu_p, mu_p)
+def gaussian_skl(mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask: Any, reduce: Any) -> None:
+    gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, None, None, reduce)
     _like("mu_q", mu_q, "mu_p", mu_p)
-    if logvar_p is not None:
-        _like("logvar_p", logvar_p, "mu_p", mu_p)
-    if logvar_q is not None:
-        _like("logvar_q", logvar_q, "mu_q", mu_q)
     _mask("mask", mask, mu_p)
-    _reduction(reduction)
 
 
 def gaussian_skl_pairs(
-    mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask_p: Any, mask_q: Any, reduction: Any
+    mu_p: Any, logvar_p: Any, mu_q: Any, logvar_q: Any, mask_p: Any, mask_q: Any, reduce: Any
 ) -> None:
     _groups("mu_p", mu_p, mu_p)
     _groups("mu_q", mu_q, mu_p)
     if mu_q.shape[:-2] != mu_p.shape[:-2] or mu_q.shape[-1] != mu_p.shape[-1]:
         raise ValueError(f"mu_q must have the groups and width of mu_p, {list(mu_p.shape)}, not {list(mu_q.shape)}")
-    if logvar_p is not None:
-        _like("logvar_p", logvar_p, "mu_p", mu_p)
-    if logvar_q is not None:
-        _like("logvar_q", logvar_q, "mu_q", mu_q)
+    _like("logvar_p", logvar_p, "mu_p", mu_p)
+    _like("logvar_q", logvar_q, "mu_q", mu_q)
     _mask("mask_p", mask_p, mu_p)
     _mask("mask_q", mask_q, mu_q)
-    _reduction(reduction)
+    reduction(reduce, _OF_GROUPS)
 
 
 def cu_seqlens(boundaries: Any, first: Tensor) -> None:

@@ -92,15 +92,14 @@ def find_driver() -> Driver | None:
 def find_nvcc() -> Nvcc | None:
     """The one in CUDACXX, or else in CUDA_HOME, or without either on PATH or in /usr/local/cuda."""
     if named := os.environ.get("CUDACXX", "").strip():
-        return inspect_nvcc(shutil.which(named) or shlex.split(named)[0])  # CMake allows flags after the name
-    if home := os.environ.get("CUDA_HOME"):
+        path: str | None = shutil.which(named) or shlex.split(named)[0]  # CMake allows flags after the name
+    elif home := os.environ.get("CUDA_HOME"):
         path = shutil.which("nvcc", path=os.path.join(home, "bin"))
     else:
         path = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
-    return inspect_nvcc(path) if path else None
+    if not path:
+        return None
 
-
-def inspect_nvcc(path: str) -> Nvcc:
     def ask(flag: str) -> str:
         return subprocess.run([path, flag], capture_output=True, text=True).stdout if shutil.which(path) else ""
 

@@ -8,6 +8,7 @@ with one entry per pair of rows and feature, which the fused kernels avoid.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,10 @@ class _Rows:
         self.count = self.real.sum(-1)
         self.dtype = dtype
 
+    def of_groups(self, counted: Tensor) -> "_Rows":
+        """Without the rows of the other groups."""
+        return _Rows(self.real[..., None], self.real & counted[..., None], self.dtype)
+
     def read(self, x: Tensor) -> Tensor:
         """Padding becomes 0 before any arithmetic, which keeps its NaNs out of the gradients too."""
         return torch.where(self.real[..., None], x.to(self.dtype), 0)
@@ -49,40 +54,21 @@ class _Rows:
         return self.read(x).sum(-2, keepdim=True) / self.count.clamp(min=1)[..., None, None]
 
     def centre(self, x: Tensor, on: Tensor) -> Tensor:
-        return self.read(_centred_on(self, x, on))
+        """x minus the mean of `on`, in two steps because the rounded mean alone leaves a remainder."""
+        rough = self.mean(on).detach()
+        return (x - rough) - self.mean(on - rough)
 
-    def shares(self, x: Tensor) -> Tensor:
-        return self.read(x).sum(-1)
-
-    def total(self, x: Tensor) -> Tensor:
-        return self.mean(x).sum((-2, -1))
-
-
-def _centred_on(rows: _Rows, x: Tensor, on: Tensor) -> Tensor:
-    """x minus the mean of `on`, in two steps because the rounded mean alone leaves a remainder."""
-    rough = rows.mean(on).detach()
-    return (x - rough) - rows.mean(on - rough)
+    def reduce(self, terms: Tensor, reduction: str, constant: Tensor | None = None) -> Tensor:
+        """An op's result, where a row's share is the sum of its `terms` plus its group's `constant`."""
+        if reduction == "rows":
+            return self.read(terms if constant is None else terms + constant[..., None, None]).sum(-1)
+        values, counted = self.mean(terms).sum((-2, -1)), self.count > 0
+        values = torch.where(counted, values if constant is None else values + constant, 0)
+        return values if reduction == "none" else values.sum() / counted.sum().clamp(min=1)
 
 
-def _counted(mask: Tensor | None, like: Tensor, valid: Tensor) -> Tensor:
-    """The mask without the rows of groups that do not count."""
-    real = valid[..., None].expand(like.shape[:-1])
-    return real if mask is None else real & (mask != 0)
-
-
-def _paired_rows(like: Tensor, mask: Tensor | None, dtype: torch.dtype) -> _Rows:
-    return _Rows(like, _counted(mask, like, _Rows(like, mask, dtype).count > 1), dtype)
-
-
-def _reduce(values: Tensor, valid: Tensor, reduction: str) -> Tensor:
-    values = torch.where(valid, values, 0)
-    return values if reduction == "none" else values.sum() / valid.sum().clamp(min=1)
-
-
-def _other_rows(rows: _Rows) -> Tensor:
-    """[..., N, N]: the pairs of two different real rows."""
-    different = ~torch.eye(rows.real.shape[-1], dtype=torch.bool, device=rows.real.device)
-    return rows.real[..., :, None] & rows.real[..., None, :] & different
+def _off_diagonal(pairs: Tensor) -> Tensor:
+    return ~torch.eye(pairs.shape[-2], pairs.shape[-1], dtype=torch.bool, device=pairs.device)
 
 
 def _logsumexp(x: Tensor, keep: Tensor) -> Tensor:
@@ -103,12 +89,12 @@ def club(
     rows = _Rows(t, mask, _checks.result_dtype(t, mu, logvar))
     t = rows.read(t)
     mu = t if mu is None else rows.read(mu)
-    c = rows.centre(t, t)
+    c = rows.read(rows.centre(t, t))
     if logvar is None and reduction != "rows":
-        return _reduce(rows.total(c * rows.centre(mu, mu)), rows.count > 0, reduction)
-    e = rows.centre(mu, t)
+        return rows.reduce(c * rows.read(rows.centre(mu, mu)), reduction)
+    e = rows.read(rows.centre(mu, t))
     terms = torch.exp(-rows.read_logvar(logvar, t)) * (rows.mean(c * c) + c * (2 * e - c)) / 2
-    return rows.shares(terms) if reduction == "rows" else _reduce(rows.total(terms), rows.count > 0, reduction)
+    return rows.reduce(terms, reduction)
 
 
 def l1out(
@@ -121,7 +107,8 @@ def l1out(
 ) -> Tensor:
     """`cibext.l1out` in plain PyTorch."""
     _checks.upper_bound(t, mu, logvar, mask, reduction)
-    rows = _paired_rows(t, mask, _checks.result_dtype(t, mu, logvar))
+    rows = _Rows(t, mask, _checks.result_dtype(t, mu, logvar))
+    rows = rows.of_groups(rows.count > 1)
     t = rows.read(t)
     mu = t if mu is None else rows.read(mu)
     logvar = rows.read_logvar(logvar, mu)[..., None, :, :]
@@ -132,11 +119,9 @@ def l1out(
         return -(difference.square() * torch.exp(-logvar) + logvar).sum(-1) / 2
 
     log_q = by_panels(densities, t, t.numel()) if reduction == "rows" else densities(t)
-    gaps = log_q.diagonal(dim1=-2, dim2=-1) - _logsumexp(log_q, _other_rows(rows))
-    log_others = (rows.count - 1).clamp(min=1).to(t.dtype).log()
-    if reduction == "rows":
-        return rows.shares((gaps + log_others[..., None])[..., None])
-    return _reduce(rows.total(gaps[..., None]) + log_others, rows.count > 0, reduction)
+    others = rows.real[..., :, None] & rows.real[..., None, :] & _off_diagonal(log_q)
+    gaps = log_q.diagonal(dim1=-2, dim2=-1) - _logsumexp(log_q, others)
+    return rows.reduce(gaps[..., None], reduction, (rows.count - 1).clamp(min=1).to(t.dtype).log())
 
 
 def gaussian_skl(
@@ -154,7 +139,7 @@ def gaussian_skl(
     gap = rows.read(mu_p) - rows.read(mu_q)
     lp, lq = rows.read_logvar(logvar_p, gap), rows.read_logvar(logvar_q, gap)
     terms = torch.sinh((lp - lq) / 2).square() + gap.square() * (torch.exp(-lp) + torch.exp(-lq)) / 4
-    return rows.shares(terms) if reduction == "rows" else _reduce(rows.total(terms), rows.count > 0, reduction)
+    return rows.reduce(terms, reduction)
 
 
 def gaussian_skl_pairs(
@@ -170,13 +155,14 @@ def gaussian_skl_pairs(
     """`cibext.gaussian_skl_pairs` in plain PyTorch."""
     _checks.gaussian_skl_pairs(mu_p, logvar_p, mu_q, logvar_q, mask_p, mask_q, reduction)
     dtype = _checks.result_dtype(mu_p, logvar_p, mu_q, logvar_q)
-    valid = (_Rows(mu_p, mask_p, dtype).count > 0) & (_Rows(mu_q, mask_q, dtype).count > 0)
-    p, q = _Rows(mu_p, _counted(mask_p, mu_p, valid), dtype), _Rows(mu_q, _counted(mask_q, mu_q, valid), dtype)
+    p, q = _Rows(mu_p, mask_p, dtype), _Rows(mu_q, mask_q, dtype)
+    valid = (p.count > 0) & (q.count > 0)
+    p, q = p.of_groups(valid), q.of_groups(valid)
     mu_p, mu_q = p.read(mu_p), q.read(mu_q)
     lp, lq = p.read_logvar(logvar_p, mu_p), q.read_logvar(logvar_q, mu_q)
 
     # For row i of p, the mean over j of (mu_pi - mu_qj)² (w_pi + w_qj), with w = exp(-logvar), around q's mean.
-    gaps, spread, w = p.read(_centred_on(q, mu_p, mu_q)), q.centre(mu_q, mu_q), torch.exp(-lq)
+    gaps, spread, w = p.read(q.centre(mu_p, mu_q)), q.read(q.centre(mu_q, mu_q)), torch.exp(-lq)
     terms = torch.exp(-lp) * (gaps.square() + q.mean(spread.square()))
     weight = q.mean(w).where(valid[..., None, None], 1)
     weighted_mean = q.mean(w * spread) / weight
@@ -186,7 +172,7 @@ def gaussian_skl_pairs(
     x, y = p.read(lp - shift), q.read(lq - shift)
     ratios = 4 * (torch.sinh(x / 2).square() + q.mean(torch.sinh(y / 2).square()))
     terms = (terms + ratios + x.expm1() * q.mean((-y).expm1()) + q.mean(y.expm1()) * (-x).expm1()) / 4
-    return p.shares(terms) if reduction == "rows" else _reduce(p.total(terms), valid, reduction)
+    return p.reduce(terms, reduction)
 
 
 def _normalised(
@@ -248,7 +234,7 @@ def _row_terms(scores: Tensor, mask: Tensor | None, softplus: bool, score_cap: f
     both = real[:rows, None] & real
     scores = torch.where(both, scores, 0)
     scores = scores if score_cap is None else score_cap * torch.tanh(scores / score_cap)
-    off = both & ~torch.eye(rows, columns, dtype=torch.bool, device=scores.device)
+    off = both & _off_diagonal(scores)
     others = torch.where(off, -F.logsigmoid(-scores), 0).sum(1) if softplus else _logsumexp(scores, off)
     return scores.diagonal(), others
 
@@ -297,57 +283,25 @@ def _concat_bound(
     return score_bound(scores, name, mask, score_cap=score_cap, reduction=reduction)
 
 
-def nwj(
-    a: Tensor,
-    b: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    *,
-    score_cap: float | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """`cibext.nwj` in plain PyTorch."""
-    return _concat_bound("nwj", a, b, weight, bias, mask, score_cap, reduction)
+def _named_bound(name: str) -> Callable[..., Tensor]:
+    def bound(
+        a: Tensor,
+        b: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        score_cap: float | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        return _concat_bound(name, a, b, weight, bias, mask, score_cap, reduction)
+
+    bound.__name__ = bound.__qualname__ = name
+    bound.__doc__ = f"`cibext.{name}` in plain PyTorch."
+    return bound
 
 
-def infonce(
-    a: Tensor,
-    b: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    *,
-    score_cap: float | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """`cibext.infonce` in plain PyTorch."""
-    return _concat_bound("infonce", a, b, weight, bias, mask, score_cap, reduction)
-
-
-def mine(
-    a: Tensor,
-    b: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    *,
-    score_cap: float | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """`cibext.mine` in plain PyTorch."""
-    return _concat_bound("mine", a, b, weight, bias, mask, score_cap, reduction)
-
-
-def jsd(
-    a: Tensor,
-    b: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    *,
-    score_cap: float | None = None,
-    reduction: str = "mean",
-) -> Tensor:
-    """`cibext.jsd` in plain PyTorch."""
-    return _concat_bound("jsd", a, b, weight, bias, mask, score_cap, reduction)
+nwj = _named_bound("nwj")  # `cibext.nwj` in plain PyTorch.
+infonce = _named_bound("infonce")  # `cibext.infonce` in plain PyTorch.
+mine = _named_bound("mine")  # `cibext.mine` in plain PyTorch.
+jsd = _named_bound("jsd")  # `cibext.jsd` in plain PyTorch.
