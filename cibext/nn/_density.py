@@ -1,15 +1,14 @@
-"""A learned diagonal Gaussian q(y | x)."""
-
-from __future__ import annotations
+"""A learned diagonal Gaussian q(y | x), and the upper bounds that stand on one."""
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _deferred_reads, _torch
-from ._base import masked_mean, run_layers, zero_padding
+from .. import _checks, _deferred_reads, _torch, ops
+from ._base import check_pairs, masked_mean, no_autocast, run_layers, zero_padding
 
 _WATCH_EVERY = 50  # fitting calls
 
@@ -67,7 +66,45 @@ class Density(nn.Module):
         return mu.detach(), logvar.detach(), loss
 
 
-def negative_log_likelihood(y: Tensor, mu: Tensor, logvar: Tensor, mask: Tensor | None) -> Tensor:
+def negative_log_likelihood(y: Tensor, mu: Tensor, logvar: Tensor | None, mask: Tensor | None) -> Tensor:
     """The mean over real rows, without the constant (D/2) log 2π. No gradient reaches `y`."""
-    error = zero_padding(y.detach(), mask) - mu
-    return 0.5 * masked_mean((error.square() * torch.exp(-logvar) + logvar).sum(-1), mask)
+    squares = (zero_padding(y.detach(), mask) - mu).square()
+    return 0.5 * masked_mean((squares if logvar is None else squares * torch.exp(-logvar) + logvar).sum(-1), mask)
+
+
+class GaussianBound(nn.Module):
+    """An upper bound from the density that its `_predict` gives, as `Density`'s does."""
+
+    x_dim: int
+    y_dim: int
+    _predict: Any
+    _bound = staticmethod(ops.club)
+
+    def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
+        """Compute the bound, in nats. Its gradient reaches `x` and `y`, but never this module's weights.
+
+        Args:
+            x: Samples of the first variable, `[N, x_dim]`.
+            y: The corresponding samples of the second, `[N, y_dim]`.
+            mask: `[N]`, nonzero for a real row and 0 for padding.
+            reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the
+                real rows is the bound.
+        """
+        _checks.reduction(reduction)
+        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        with no_autocast(x):
+            return self._bound(y, *self._predict(x, mask, frozen=True), mask, reduction=reduction)
+
+    def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return twice the mean log-likelihood of `y` under q(y | x), without its constant term.
+
+        That is `mean_i Σ_d [−(y − mu)² / exp(logvar) − logvar]`, where `CLUBMean` has a logvar of 0. Its gradient
+        reaches this module's weights, but never `x` or `y`.
+        """
+        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
+        with no_autocast(x):
+            return -2 * negative_log_likelihood(y, *self._predict(x.detach(), mask, frozen=False), mask)
+
+    def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
+        return -self.loglikeli(x, y, mask)

@@ -1,8 +1,5 @@
 """Stand-alone estimators of I(X; Y), with the interface and weight names of the CLUB authors' `mi_estimators.py`."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -10,21 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _checks, _torch, ops
-from ._base import (
-    Estimator,
-    check_pairs,
-    no_autocast,
-    whole,
-    zero_padding,
-)
-from ._density import Density, negative_log_likelihood
+from ._base import Estimator, check_pairs, no_autocast, whole, zero_padding
+from ._density import Density, GaussianBound
 from ._mine import AveragedMine
 from ._scores import Scores, lower_bound, of_pairs, read_out, scored_by, scorer_for
 
 
-class _UpperBound(Density, Estimator):
-    _bound: ClassVar[Callable[..., Tensor]]
-
+class _UpperBound(GaussianBound, Density, Estimator):  # type: ignore[misc]
     def __init__(
         self, x_dim: int, y_dim: int, hidden_size: int, *, logvar_range: tuple[float, float] = (-1.0, 1.0)
     ) -> None:
@@ -38,35 +27,6 @@ class _UpperBound(Density, Estimator):
         _checks.rows("x", x, "N", self.x_dim, "x_dim")
         with no_autocast(x):
             return self._predict(x, None, frozen=False)
-
-    def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:  # type: ignore[override]
-        """Compute the bound, in nats. Its gradient reaches `x` and `y`, but never this module's weights.
-
-        Args:
-            x: Samples of the first variable, `[N, x_dim]`.
-            y: The corresponding samples of the second, `[N, y_dim]`.
-            mask: `[N]`, nonzero for a real row and 0 for padding.
-            reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the
-                real rows is the bound.
-        """
-        _checks.reduction(reduction)
-        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
-        with no_autocast(x):
-            return self._bound(y, *self._predict(x, mask, frozen=True), mask, reduction=reduction)
-
-    def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return twice the mean log-likelihood of `y` under q(y | x), without its constant term.
-
-        That is `mean_i Σ_d [−(y − mu)² / exp(logvar) − logvar]`. Its gradient reaches this module's weights, but never
-        `x` or `y`.
-        """
-        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
-        with no_autocast(x):
-            return -2 * negative_log_likelihood(y, *self._predict(x.detach(), mask, frozen=False), mask)
-
-    def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
-        return -self.loglikeli(x, y, mask)
 
 
 class CLUB(_UpperBound):
@@ -93,8 +53,6 @@ class CLUB(_UpperBound):
         >>> club.learning_loss(x, y).backward()  # trains only q
         >>> club(x, y).backward()  # trains only the model that produced x and y
     """
-
-    _bound = staticmethod(ops.club)
 
 
 class L1Out(_UpperBound):
@@ -162,12 +120,7 @@ class _LowerBound(Estimator):
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
         """Compute the bound, in nats. Its gradient reaches `x`, `y` and the critic, so maximising it trains all three.
 
-        Args:
-            x: Samples of the first variable, `[N, x_dim]`.
-            y: The corresponding samples of the second, `[N, y_dim]`.
-            mask: `[N]`, nonzero for a real row and 0 for padding.
-            reduction: `"mean"` returns the bound. `"rows"` returns each row's contribution, `[N]`, whose mean over the
-                real rows is the bound.
+        The arguments are as in `CLUB.forward`.
         """
         _checks.reduction(reduction)
         return self._estimate(x, y, check_pairs(x, y, mask, self.x_dim, self.y_dim), reduction)

@@ -1,7 +1,5 @@
 """Packed rows: several samples in one row, told apart by their boundaries."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """Bringing the two modalities together: a common width, and nearest-token pairs."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

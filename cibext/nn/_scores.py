@@ -1,8 +1,7 @@
 """The kinds of critic, and how the scores of each reach a bound."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,70 +15,48 @@ from ._mine import AveragedMine
 KINDS = ("concat", "dot", "bilinear")
 
 
-class Joined(NamedTuple):
-    """S_ij = weight · relu(a_i + b_j) + bias."""
+class Scores(NamedTuple):
+    """A critic's scores S of N rows against M ≥ N columns. Most kinds never exist as a matrix."""
 
-    a: Tensor
-    b: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-    def bound(self, name: str, mask: Tensor | None, cap: float | None, reduction: str) -> Tensor:
-        return ops.concat_bound(name, *self, mask, cap, reduction)
-
-    def matched(self) -> Tensor:
-        scores = ((widen(self.a) + widen(self.b[: self.a.shape[0]])).relu() * self.weight).sum(-1)
-        return scores if self.bias is None else scores + self.bias
+    bound: Callable[[str, Tensor | None, float | None, str], Tensor]  # of its name, a mask, a cap and a reduction
+    matched: Callable[[], Tensor]  # S_ii, [N]
+    columns: int
 
 
-class Products(NamedTuple):
-    """S_ij = a_i · b_j."""
+def _given(scores: Tensor) -> Scores:
+    def bound(name: str, mask: Tensor | None, cap: float | None, reduction: str) -> Tensor:
+        return ops.score_bound(scores, name, mask, score_cap=cap, reduction=reduction)
 
-    a: Tensor
-    b: Tensor
-
-    def bound(self, name: str, mask: Tensor | None, cap: float | None, reduction: str) -> Tensor:
-        return ops.dot_bound(*self, name, mask, cap, reduction)
-
-    def matched(self) -> Tensor:
-        return (widen(self.a) * widen(self.b[: self.a.shape[0]])).sum(-1)
-
-
-class Given(NamedTuple):
-    scores: Tensor
-
-    def bound(self, name: str, mask: Tensor | None, cap: float | None, reduction: str) -> Tensor:
-        return ops.score_bound(self.scores, name, mask, score_cap=cap, reduction=reduction)
-
-    def matched(self) -> Tensor:
-        return widen(self.scores.diagonal())
-
-
-Scores = Joined | Products | Given
+    return Scores(bound, lambda: widen(scores.diagonal()), scores.shape[1])
 
 
 def lower_bound(
     scores: Scores, name: str, mask: Tensor | None, cap: float | None, average: AveragedMine | None, reduction: str
 ) -> Tensor:
-    """For N rows against M ≥ N columns, and a boolean `mask` [M]."""
+    """`mask` is boolean, [M]."""
     value = scores.bound(name, mask, cap, reduction)
-    columns = scores.scores.shape[1] if isinstance(scores, Given) else scores.b.shape[0]
-    if average is None or not average.training or columns < 2:
+    if average is None or not average.training or scores.columns < 2:
         return value
     matched = scores.matched()
     return average(value, matched if cap is None else cap * torch.tanh(matched / cap), mask)
 
 
-def read_out(a: Tensor, b: Tensor, readout: nn.Module) -> Scores:
+def read_out(a: Tensor, b: Tensor, readout: Any) -> Scores:
     """The scores readout(relu(a_i + b_j)). The kernels apply a plain linear layer themselves; any other is called."""
-    if _torch.is_plain_linear(readout):
-        return Joined(a, b, whole(readout.weight).view(-1), readout.bias)  # type: ignore[arg-type]
-    return of_pairs(lambda rows: readout((rows[:, None] + b).relu()), a, b.numel())
+    if not _torch.is_plain_linear(readout):
+        return of_pairs(lambda rows: readout((rows[:, None] + b).relu()), a, b.numel())
+    weight, bias = whole(readout.weight).view(-1), readout.bias
+
+    def matched() -> Tensor:
+        scores = ((widen(a) + widen(b[: a.shape[0]])).relu() * weight).sum(-1)
+        return scores if bias is None else scores + bias
+
+    return Scores(lambda name, *options: ops.concat_bound(name, a, b, weight, bias, *options), matched, b.shape[0])
 
 
-def of_pairs(score: Callable[[Tensor], Tensor], rows: Tensor, elements_a_row: int) -> Given:
+def of_pairs(score: Callable[[Tensor], Tensor], rows: Tensor, elements_a_row: int) -> Scores:
     """`score` gives [R, M, 1] for R of the rows."""
-    return Given(by_panels(lambda panel: score(panel).squeeze(-1), rows, elements_a_row))
+    return _given(by_panels(lambda panel: score(panel).squeeze(-1), rows, elements_a_row))
 
 
 class Dot(nn.Module):
@@ -122,11 +99,12 @@ def scored_by(scorer: nn.Module, x: Tensor, y: Tensor) -> Scores:
     x, y = (widen(rows) if weight is None else rows.to(weight.dtype) for rows in (x, y))
     found = scorer(x, y)
     if isinstance(scorer, (Dot, Bilinear)):
-        return Products(*found)
+        a, b = found
+        return Scores(partial(ops.dot_bound, a, b), lambda: (widen(a) * widen(b[: a.shape[0]])).sum(-1), b.shape[0])
     if not isinstance(found, Tensor) or found.shape != (x.shape[0], y.shape[0]):
         got = list(found.shape) if isinstance(found, Tensor) else type(found).__name__
         raise ValueError(
             f"The critic {type(scorer).__name__} must return the scores of all pairs, [{x.shape[0]}, {y.shape[0]}] for "
             f"rows {list(x.shape)} and {list(y.shape)}, not {got}."
         )
-    return Given(found)
+    return _given(found)

@@ -1,13 +1,12 @@
 """CLUB where one network is all of q(y | x): for class labels, and for a Gaussian of unit variance."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _checks, _deferred_reads, ops
-from ._base import Estimator, check_pairs, masked_mean, no_autocast, run_layers, zero_padding
+from .. import _checks, _deferred_reads
+from ._base import Estimator, masked_mean, no_autocast, run_layers, zero_padding
+from ._density import GaussianBound
 
 
 def _network(inputs: int, hidden_size: int | None, outputs: int) -> nn.Module:
@@ -17,15 +16,11 @@ def _network(inputs: int, hidden_size: int | None, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
-class CLUBMean(Estimator):
+class CLUBMean(GaussianBound, Estimator):
     """`CLUB` with a density q(y | x) of unit variance, so that only its mean is learned.
 
-    Its value equals that of the CLUB authors' class.
-
-    Args:
-        x_dim: The width of `x`.
-        y_dim: The width of `y`.
-        hidden_size: The number of hidden units in the network for q's mean. With None, the mean is linear in x.
+    Its value equals that of the CLUB authors' class. `hidden_size` is the number of hidden units in the network for the
+    mean. With None, the mean is linear in x.
 
     Examples:
         >>> cibext.nn.CLUBMean(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
@@ -37,28 +32,8 @@ class CLUBMean(Estimator):
         self.x_dim, self.y_dim = _checks.size("x_dim", x_dim), _checks.size("y_dim", y_dim)
         self.p_mu = _network(self.x_dim, hidden_size, self.y_dim)
 
-    def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
-        """Compute the bound, in nats. Its gradient reaches `x` and `y`, but never this module's weights.
-
-        The arguments are as in `CLUB.forward`.
-        """
-        _checks.reduction(reduction)
-        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
-        with no_autocast(x):
-            return ops.club(
-                y, run_layers(self.p_mu, zero_padding(x, mask), frozen=True), None, mask, reduction=reduction
-            )
-
-    def loglikeli(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return `mean_i −‖y_i − mu_i‖²`. Its gradient reaches this module's weights, but never `x` or `y`."""
-        mask = check_pairs(x, y, mask, self.x_dim, self.y_dim)
-        with no_autocast(x):
-            mu = run_layers(self.p_mu, zero_padding(x.detach(), mask), frozen=False)
-            return -masked_mean((zero_padding(y.detach(), mask) - mu).square().sum(-1), mask)
-
-    def learning_loss(self, x: Tensor, y: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return the negative of `loglikeli`. Minimise it to fit q(y | x)."""
-        return -self.loglikeli(x, y, mask)
+    def _predict(self, x: Tensor, mask: Tensor | None, *, frozen: bool) -> tuple[Tensor, None]:
+        return run_layers(self.p_mu, zero_padding(x, mask), frozen=frozen), None
 
 
 class CLUBForCategorical(Estimator):
@@ -87,11 +62,7 @@ class CLUBForCategorical(Estimator):
     def forward(self, inputs: Tensor, labels: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:
         """Compute the bound, in nats. Its gradient reaches `inputs`, but never this module's weights.
 
-        Args:
-            inputs: The vectors, `[N, input_dim]`.
-            labels: Their classes, as integers, `[N]`.
-            mask: `[N]`, nonzero for a real row and 0 for padding.
-            reduction: `"mean"` returns the bound, and `"rows"` returns each row's contribution to it, `[N]`.
+        `inputs` is `[N, input_dim]`, and `labels` is `[N]`, their integer classes. The rest is as in `CLUB.forward`.
         """
         _checks.reduction(reduction)
         labels, real = self._checked(inputs, labels, mask)
