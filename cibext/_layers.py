@@ -1,4 +1,4 @@
-"""The weight-normalised linear layer that UpDn and the bias branches are made of."""
+"""Small pieces of plain PyTorch that the estimators, D-VQA and UpDn share."""
 
 import torch
 import torch.nn.functional as F
@@ -23,3 +23,14 @@ class NormedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight_v * (self.weight_g / torch.linalg.vector_norm(self.weight_v)), self.bias)
+
+
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of the real entries, or 0 if there are none."""
+    if mask is None:
+        return values.sum() / max(values.numel(), 1)
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

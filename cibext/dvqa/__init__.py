@@ -10,9 +10,7 @@ from ._algorithm import DVQA
 from ._branches import BiasBranches, mean_by_group
 from ._known import KnownAnswers
 from ._losses import contrastive_loss, sample_loss, sequence_sample_loss
-from ._negatives import negative_batches
-from ._pairs import negative_indices
-from ._sample import BATCH_KEYS as BATCH_KEYS
+from ._negatives import negative_batches, negative_indices
 from ._sample import SampleLoss as SampleLoss
 
 __all__ = [

@@ -4,20 +4,11 @@ from typing import Any
 
 from .._adapters import Adapter, adapter_for
 from .._regulariser import find_handle
-from ._sample import SampleLoss
+from ._sample import BATCH_KEYS, SampleLoss
 
 
 def add_sample_loss(
-    trainer: Any,
-    *,
-    tau: float,
-    answer_aware: bool = False,
-    hinge: bool = False,
-    image_negatives: bool = True,
-    question_negatives: bool = True,
-    sample_weight: float | None = None,
-    question_negative_weight: float = 0.7,
-    adapter: Adapter | None = None,
+    trainer: Any, *, tau: float, answer_aware: bool = False, adapter: Adapter | None = None, **options: Any
 ) -> None:
     """Make a `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`, add D-VQA's sample loss to its loss.
 
@@ -31,35 +22,34 @@ def add_sample_loss(
         tau: The number of epochs before the sample loss starts.
         answer_aware: If True, a sample is never paired with an image or a question that has the same answer somewhere
             in the training set. This collates the whole training set once, before the first step.
-        hinge: As in `DVQA`.
-        image_negatives: As in `DVQA`.
-        question_negatives: As in `DVQA`.
-        sample_weight: The weight of the sample loss. The default is 1 over the mean number of supervised tokens per
-            sample, at which a right answer stays likely. A much larger weight harms the model.
-        question_negative_weight: As in `DVQA`.
         adapter: As in `DVQA`. If CIB is attached, the default is its adapter.
+        **options: `hinge`, `image_negatives`, `question_negatives`, `question_negative_weight` and `sample_weight`, as
+            in `DVQA`. Leave the last at its default, which follows the answers' length: a much larger weight harms the
+            model.
 
     Examples:
         ```python
         cibext.dvqa.add_sample_loss(trainer, tau=1, answer_aware=True)
         ```
     """
-    from ._term import add_sample  # transformers is slow to load
+    from .._trainer import link_of  # transformers is slow to load
+    from ._term import SampleTerm
 
     if adapter is None:
         handle = find_handle(trainer.model)
         adapter = adapter_for(trainer.model) if handle is None else handle.adapter
     if not (adapter.generative and adapter.head):
         raise ValueError("add_sample_loss is for generative models. Give the Trainer DVQA(model) for a classifier.")
-    if not (image_negatives or question_negatives):
+    loss = SampleLoss(adapter, tau=tau, **options)
+    if not loss.sides:
         raise ValueError("With neither kind of negative there is no sample loss.")
-    loss = SampleLoss(
-        adapter,
-        tau=tau,
-        image_negatives=image_negatives,
-        question_negatives=question_negatives,
-        sample_weight=sample_weight,
-        question_negative_weight=question_negative_weight,
-        hinge=hinge,
-    )
-    add_sample(trainer, loss, answer_aware)
+    if trainer.args.per_device_train_batch_size < 2:
+        raise ValueError("Negatives come from a row's own batch: per_device_train_batch_size must be at least 2.")
+    link = link_of(trainer)
+    if link.find(SampleTerm) is not None:
+        raise RuntimeError("This Trainer already adds the sample loss.")
+    if not adapter.counts_tokens:  # or the Trainer would sum the task's loss over the batches, and average ours
+        trainer.model_accepts_loss_kwargs = False
+    adapter.use_processor(trainer.processing_class)
+    link.keep_columns(BATCH_KEYS)
+    link.add(SampleTerm(trainer, link, loss, answer_aware))

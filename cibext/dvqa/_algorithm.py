@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks, _torch
-from .._adapters import Adapter, Features, adapter_for, recording
+from .._adapters import Adapter, adapter_for, recording
 from .._formats import version_state
 from .._regulariser import find_handle
 from .._torch import unwrap
 from ._branches import BiasBranches
-from ._known import KnownAnswers
+from ._known import KnownAnswers, take_targets
 from ._losses import answer_loss
 from ._sample import BATCH_KEYS, SampleLoss
-from ._targets import take_targets
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -139,7 +138,19 @@ class DVQA(nn.Module):
 
         self.model = model
         self.training = model.training
-        self.branches = _branches(model, adapter, question_branch, vision_branch, temperature, detach_joint)
+        self.branches = None
+        if question_branch or vision_branch:
+            question_dim, vision_dim = adapter.branch_dims or (adapter.text_dim, adapter.visual_dim)
+            weight = next(p for p in model.parameters() if p.is_floating_point())
+            with torch.random.fork_rng(devices=[]):  # runs with and without branches then shuffle alike under one seed
+                self.branches = BiasBranches(
+                    question_dim=question_dim if question_branch else None,
+                    vision_dim=vision_dim if vision_branch else None,
+                    joint_dim=adapter.joint_dim,
+                    num_answers=adapter.num_answers,
+                    temperature=temperature,
+                    detach_joint=detach_joint,
+                ).to(weight.device, _checks.result_dtype(weight))
         self._adapter = adapter
         self._sample = SampleLoss(
             adapter,
@@ -196,7 +207,8 @@ class DVQA(nn.Module):
         if _torch.is_replica(self):
             raise RuntimeError("nn.DataParallel's threads would share D-VQA's hooks. Use DDP (torchrun) instead.")
         given = {key: batch.pop(key, None) for key in BATCH_KEYS} | {"image_ids": image_ids}
-        targets, sample = take_targets(self._adapter, labels, batch), self._sample
+        batch["labels"] = labels
+        targets, sample = take_targets(self._adapter, batch), self._sample
         training = self.model.training  # the base model's flag is right whichever of the two train() was called on
         if training and targets is None:
             raise ValueError("Training needs labels. For inference, call eval() first.")
@@ -206,18 +218,17 @@ class DVQA(nn.Module):
                 "at the start of each, or give Trainer callbacks=[dvqa.trainer_callback()]."
             )
 
+        handle = find_handle(self.model)
+        before = None if handle is None else handle.output
         with recording(self.model, sample.sites if training else {}) as encoded:
-            features, cib = self._positive_pass(batch)
+            features = self._adapter.run(self.model, batch)
         if targets is None:
             return DVQAOutput(logits=features.scores)
-        if self._adapter.generative:
-            task = (
-                features.output["loss"]
-                if cib is None
-                else features.output["loss"] - cib.to(features.output["loss"].device)
-            )
-        else:
-            task = answer_loss(features.scores, targets)
+        # CIB's loss counts if this very pass computed one that its user does not add.
+        cib = handle.output.loss if handle is not None and handle.output is not before and handle.add_to_loss else None
+        task = features.output["loss"] if self._adapter.generative else answer_loss(features.scores, targets)
+        if self._adapter.generative and cib is not None:  # the model's own loss holds it
+            task = task - cib.to(task.device)
         if not training:
             if task.requires_grad and not torch.compiler.is_compiling():
                 task.register_hook(_warn_of_eval_mode)
@@ -261,34 +272,6 @@ class DVQA(nn.Module):
             for module, mode in modes.items():
                 module.training = mode
         return DetectionWeights(out.question_weight, out.vision_weight)
-
-    def _positive_pass(self, batch: dict[str, Any]) -> tuple[Features, Tensor | None]:
-        """The model's features, and CIB's loss if this very pass computed one that its user does not add."""
-        handle = find_handle(self.model)
-        before = None if handle is None else handle.output
-        features = self._adapter.run(self.model, batch)
-        if handle is None or handle.output is before or not handle.add_to_loss:
-            return features, None
-        return features, handle.output.loss
-
-
-def _branches(
-    model: nn.Module, adapter: Adapter, question: bool, vision: bool, temperature: float, detach_joint: bool
-) -> BiasBranches | None:
-    if not (question or vision):
-        return None
-    question_dim, vision_dim = adapter.branch_dims or (adapter.text_dim, adapter.visual_dim)
-    with torch.random.fork_rng(devices=[]):  # runs with and without branches then shuffle alike under one seed
-        branches = BiasBranches(
-            question_dim=question_dim if question else None,
-            vision_dim=vision_dim if vision else None,
-            joint_dim=adapter.joint_dim,
-            num_answers=adapter.num_answers,
-            temperature=temperature,
-            detach_joint=detach_joint,
-        )
-    weight = next(p for p in model.parameters() if p.is_floating_point())
-    return branches.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
 
 
 def _copy_tied_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

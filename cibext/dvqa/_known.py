@@ -1,4 +1,4 @@
-"""Which answers each image and each question has in the training set."""
+"""The answers in a batch, and those that each image and each question has in the training set."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,12 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
+from .. import _checks, _deferred_reads
 from .._adapters import Adapter, adapter_for
 from .._hashing import combine
-from ._targets import take_targets
 
 SIDES = ("image", "question")
+
+
+def take_targets(adapter: Adapter, batch: dict[str, Any]) -> Tensor | None:
+    """The answers, which stay in `batch` only if the model needs them: classifiers' own losses are not Eq. 9's."""
+    if adapter.generative:
+        return batch.get("labels")
+    given = [value for key in ("labels", "targets", *adapter.label_keys) if (value := batch.pop(key, None)) is not None]
+    if len(given) > 1:
+        raise ValueError("The batch holds the answers twice. Pass either labels or targets.")
+    if not given:
+        return None
+    targets, count = given[0], adapter.num_answers
+    if targets.dim() == 1 and not targets.is_floating_point():
+        _deferred_reads.require(
+            ((targets >= 0) & (targets < count)).all(), f"Integer labels must be from 0 to {count - 1}."
+        )
+        return (targets[:, None] == torch.arange(count, device=targets.device)).long()
+    if targets.dim() != 2 or targets.shape[1] != count:
+        raise ValueError(
+            f"labels must be soft targets [B, {count}] or integer answers [B], "
+            f"got {targets.dtype} {list(targets.shape)}."
+        )
+    return targets
 
 
 class KnownAnswers:
@@ -63,7 +85,7 @@ class KnownAnswers:
             batch = {key: value for key, value in given.items() if key != "candidates"}
             ids = {side: batch.pop(f"{side}_ids", None) for side in SIDES}
             by_id = {side: value is not None for side, value in ids.items()}
-            targets = take_targets(adapter, batch.pop("labels", None), batch)
+            targets = take_targets(adapter, batch)
             if targets is None:
                 raise ValueError("KnownAnswers.from_batches needs batches with labels.")
             pairing = adapter.pairing(batch)

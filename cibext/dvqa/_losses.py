@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _checks
+from .._layers import masked_mean, widen
 from .._torch import IGNORED
 
 
@@ -45,14 +46,14 @@ def sample_loss(
         allowed = (candidates != 0).scatter(1, answer, True)
 
     def probability(logits: Tensor) -> Tensor:
-        logits = _widen(logits).where(counted[:, None], 0)
+        logits = widen(logits).where(counted[:, None], 0)
         return (logits if allowed is None else logits.where(allowed, -math.inf)).softmax(dim=1).gather(1, answer)
 
     values = probability(negative_logits)
     if true_logits is not None:
         _check_same_shape(true_logits=true_logits, targets=targets)
         values = (values - probability(true_logits.detach())).relu()
-    return _mean_over(values.masked_fill(top.isnan(), math.nan)[:, 0], counted)
+    return masked_mean(values.masked_fill(top.isnan(), math.nan)[:, 0], counted)
 
 
 def sequence_sample_loss(
@@ -85,10 +86,8 @@ def sequence_sample_loss(
     # Only the answer's positions are kept: a float32 copy of all [B, S, V] logits would take gigabytes.
     answer = labels[:, 1:] != IGNORED
     steps = (~answer).byte().argsort(dim=1, stable=True)[:, : int(answer.sum(dim=1).max()) if len(answer) else 0]
-    negative, true = (
-        None if x is None else x.take_along_dim(steps[..., None], 1) for x in (negative_logits, true_logits)
-    )
-    assert negative is not None
+    negative = negative_logits.take_along_dim(steps[..., None], 1)
+    true = None if true_logits is None else true_logits.take_along_dim(steps[..., None], 1)
     return likelihood_loss(negative, labels.gather(1, steps + 1), valid, true)
 
 
@@ -99,12 +98,12 @@ def likelihood_loss(logits: Tensor, labels: Tensor, valid: Tensor | None, true_l
     used = answer & counted[:, None]
 
     def likelihood(scores: Tensor) -> Tensor:
-        scores = _widen(scores.where(used[..., None], 0)).flatten(0, 1)
+        scores = widen(scores.where(used[..., None], 0)).flatten(0, 1)
         surprise = F.cross_entropy(scores, labels.long().where(used, IGNORED).flatten(), reduction="none")
         return (-surprise.view_as(labels).sum(dim=1)).exp()
 
     values = likelihood(logits)
-    return _mean_over(values if true_logits is None else (values - likelihood(true_logits.detach())).relu(), counted)
+    return masked_mean(values if true_logits is None else (values - likelihood(true_logits.detach())).relu(), counted)
 
 
 def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature: float = 1.0) -> Tensor:
@@ -128,19 +127,13 @@ def contrastive_loss(joint: Tensor, debiased: Tensor, bias: Tensor, temperature:
 def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Binary cross-entropy with soft targets [B, A], summed over answers and averaged over the batch."""
     _check_same_shape(logits=logits, targets=targets)
-    logits = _widen(logits)
-    return F.binary_cross_entropy_with_logits(logits, targets.to(logits.device, logits.dtype), reduction="sum") / len(
-        logits
-    )
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    logits = widen(logits)
+    return F.binary_cross_entropy_with_logits(logits, targets.to(logits), reduction="sum") / len(logits)
 
 
 def _direction(x: Tensor) -> Tensor:
     # An epsilon in the denominator would hand a zero row a gradient of 1/epsilon, which overflows float16.
-    x = _widen(x)
+    x = widen(x)
     norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
     return x / norm.masked_fill(norm == 0, math.inf)
 
@@ -151,10 +144,6 @@ def _restrict(rows: Tensor, valid: Tensor | None) -> Tensor:
     if valid.shape != rows.shape:
         raise ValueError(f"valid must be {list(rows.shape)}, one entry per row, got {list(valid.shape)}")
     return rows & (valid != 0)
-
-
-def _mean_over(values: Tensor, rows: Tensor) -> Tensor:
-    return values.where(rows, 0).sum() / rows.sum().clamp(min=1)
 
 
 def _check_same_shape(**tensors: Tensor) -> None:

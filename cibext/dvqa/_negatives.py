@@ -1,17 +1,18 @@
-"""Turning a batch into its image-negative and question-negative batches (Algorithm 1, line 13)."""
+"""Turning a batch into its image-negative and question-negative batches (Algorithm 1, line 13).
+
+Partners are drawn on the device, without a host synchronisation.
+"""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import _checks, _deferred_reads
-from .._adapters import Adapter, Pairs, adapter_for
-from ._known import SIDES, KnownAnswers
-from ._pairs import negative_indices, partners_among, partners_differing_in_both
-from ._targets import take_targets
+from .._adapters import Adapter, Pairing, Pairs, adapter_for
+from ._known import SIDES, KnownAnswers, take_targets
 
 
 class Negative(NamedTuple):
@@ -49,11 +50,10 @@ def negative_batches(
         batch: The model's keyword arguments. They are not modified.
         image_ids: Integers, `[B]`, that identify the images. By default, images are compared by content, so pass these
             if augmentation makes copies of one image differ.
-        generator: The random generator that draws the partners.
-        adapter: Says which inputs are the image and which the question. The default is `adapter_for(model)`.
-        question_ids: Integers, `[B]`, that identify the questions. By default, questions are compared by content.
-        known_answers: If given, partners that are known to have the row's answer are excluded. The batch must then
-            include its labels.
+        question_ids: Likewise for the questions.
+        generator: As in `DVQA`.
+        adapter: As in `DVQA`.
+        known_answers: As in `DVQA`. The batch must then include its labels.
 
     Examples:
         >>> from cibext.dvqa import UpDn
@@ -62,64 +62,95 @@ def negative_batches(
         >>> negative_batches(model, batch).question.batch["input_ids"].tolist()
         [[3, 4], [1, 2]]
     """
-    adapter, targets = adapter_for(model) if adapter is None else adapter, None
-    if known_answers is not None:
-        rest = dict(batch)
-        targets = take_targets(adapter, rest.pop("labels", None), rest)
-    mixer = Mixer(adapter, batch, {"image_ids": image_ids, "question_ids": question_ids}, known_answers, targets)
-    draws = {side: mixer.draw(side, generator) for side in SIDES}
-    return Negatives(
-        *(Negative(mixer.pairing.recombine(Pairs(**{side: draws[side][0]})), *draws[side]) for side in SIDES)
-    )
+    adapter = adapter_for(model) if adapter is None else adapter
+    targets = None if known_answers is None else take_targets(adapter, dict(batch))
+    pairing, given = adapter.pairing(batch), {"image_ids": image_ids, "question_ids": question_ids}
+    draws = draw_partners(adapter, pairing, given, known_answers, targets, SIDES, generator)
+    return Negatives(*(Negative(pairing.recombine(Pairs(**{side: draws[side][0]})), *draws[side]) for side in SIDES))
 
 
-class Mixer:
-    """Draws partners for either kind of negative from one batch."""
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        batch: Mapping[str, Any],
-        given: Mapping[str, Tensor | None],
-        known: KnownAnswers | None,
-        targets: Tensor | None,
-    ) -> None:
-        self.pairing, self._known = adapter.pairing(batch), known
-        hashes = {"image": self.pairing.image_hashes, "question": self.pairing.question_hashes}
-        self._keys: dict[str, Tensor] = {}
-        questions = hashes["question"]()
-        for side in SIDES:
-            ids = given.get(f"{side}_ids")
-            if known is not None and known.by_id[side] != (ids is not None):
-                built, has = ("with", "lacks") if known.by_id[side] else ("without", "has")
-                raise ValueError(f"known_answers was built {built} {side}_ids, and this batch {has} them.")
-            keys = ids if ids is not None else questions if side == "question" else hashes[side]()
-            _checks.integers(f"the {side}s" if ids is None else f"{side}_ids", keys, len(questions))
-            self._keys[side] = keys.to(questions.device)
-        if known is None:
-            return
+def draw_partners(
+    adapter: Adapter,
+    pairing: Pairing,
+    given: Mapping[str, Tensor | None],
+    known: KnownAnswers | None,
+    targets: Tensor | None,
+    sides: Iterable[str],
+    generator: torch.Generator | None,
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each of `sides`, each row's partner and whether it has one. The batch is checked even without a side."""
+    keys, questions = {}, pairing.question_hashes()
+    for side in SIDES:
+        ids = given.get(f"{side}_ids")
+        if known is not None and known.by_id[side] != (ids is not None):
+            built, has = ("with", "lacks") if known.by_id[side] else ("without", "has")
+            raise ValueError(f"known_answers was built {built} {side}_ids, and this batch {has} them.")
+        found = ids if ids is not None else questions if side == "question" else pairing.image_hashes()
+        _checks.integers(f"the {side}s" if ids is None else f"{side}_ids", found, len(questions))
+        keys[side] = found.to(questions.device)
+    if known is not None:
         if targets is None:
             raise ValueError("known_answers needs a batch with labels.")
         if known.of_tokens != adapter.generative:
             raise ValueError("Build known_answers with KnownAnswers.from_batches, for this model.")
-        self._answers = self.pairing.answer_hashes() if adapter.generative else targets.argmax(1)
-        self._unanswered = ~(targets >= 0 if adapter.generative else targets > 0).any(1).to(questions.device)
+        answers = pairing.answer_hashes() if adapter.generative else targets.argmax(1)
+        unanswered = ~(targets >= 0 if adapter.generative else targets > 0).any(1).to(questions.device)
 
-    def draw(self, side: str, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Each row's partner, and whether it has one."""
-        images, questions = self._keys["image"], self._keys["question"]
-        if self._known is None:
-            if side == "image":
-                return negative_indices(images, generator=generator)
-            return partners_differing_in_both(images, questions, generator)
-        shares_answer = self._known.has(side, self._keys[side], self._answers)
+    def draw(side: str) -> tuple[Tensor, Tensor]:
+        if known is None and side == "image":
+            return negative_indices(keys["image"], generator=generator)
+        allowed = keys["image"][:, None] != keys["image"]
+        if side == "question":
+            allowed = allowed & (keys["question"][:, None] != keys["question"])
+        if known is None:
+            return partners_among(allowed, generator)
+        shares_answer = known.has(side, keys[side], answers)
         if not torch.compiler.is_compiling():
             message = (
                 f"known_answers does not know a training row's own {side} and answer, so it cannot spare its partners. "
                 f"Build it from the whole training set, with {side}_ids if augmentation or padding changes them."
             )
-            _deferred_reads.unless(
-                (shares_answer.diagonal() | self._unanswered).all(), lambda: warnings.warn(message, stacklevel=2)
-            )
-        allowed = (images[:, None] != images) & ~shares_answer
-        return partners_among(allowed if side == "image" else allowed & (questions[:, None] != questions), generator)
+            knows_rows = (shares_answer.diagonal() | unanswered).all()
+            _deferred_reads.unless(knows_rows, lambda: warnings.warn(message, stacklevel=2))
+        return partners_among(allowed & ~shares_answer, generator)
+
+    return {side: draw(side) for side in sides}
+
+
+def negative_indices(keys: Tensor, *, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+    """For each row, draw another row that has a different key, uniformly and independently.
+
+    It returns `index` and `valid`, both `[B]`. Wherever `valid[i]` is True, `keys[index[i]] != keys[i]`. If row i has
+    no such partner, `valid[i]` is False and `index[i]` is i.
+
+    Args:
+        keys: Integers, `[B]`, such as image ids, question hashes or `arange(B)`.
+        generator: The random generator, which may be on any device.
+
+    Examples:
+        >>> negative_indices(torch.tensor([7, 9]))
+        (tensor([1, 0]), tensor([True, True]))
+    """
+    _checks.integers("keys", keys)
+    keys = keys.long().contiguous()
+    ordered, order = keys.sort(stable=True)
+    first = torch.searchsorted(ordered, keys)
+    equal = torch.searchsorted(ordered, keys, right=True) - first
+    others = len(keys) - equal
+    valid = others > 0
+    draw = _draw_below(others, generator)
+    place = draw + equal * (valid & (draw >= first))  # step over the row's own run of equal keys
+    return order[place].where(valid, torch.arange(len(keys), device=keys.device)), valid
+
+
+def partners_among(allowed: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """As `negative_indices`, where row i may have the partner j if `allowed[i, j]`."""
+    count = allowed.sum(dim=1)
+    index = (allowed.cumsum(dim=1) <= _draw_below(count, generator)[:, None]).sum(dim=1)
+    return index.where(count > 0, torch.arange(len(allowed), device=allowed.device)), count > 0
+
+
+def _draw_below(limits: Tensor, generator: torch.Generator | None) -> Tensor:
+    device = limits.device if generator is None else generator.device
+    draws = torch.randint(2**62, limits.shape, generator=generator, device=device)
+    return draws.to(limits.device, non_blocking=device.type == "cpu") % limits.clamp(min=1)

@@ -14,7 +14,7 @@ from .._regulariser import find_handle, paused
 from .._torch import IGNORED
 from ._known import KnownAnswers
 from ._losses import likelihood_loss, sample_loss
-from ._negatives import Mixer
+from ._negatives import draw_partners
 
 BATCH_KEYS = ("image_ids", "question_ids", "candidates")  # for the sample loss; the model must not receive them
 _PAPERS_WEIGHT = 3.0
@@ -23,10 +23,8 @@ _PAPERS_WEIGHT = 3.0
 class SampleLoss:
     """Its settings, and whether it has started. It has no weights.
 
-    A generative model's task loss is a mean over tokens, so a row of likelihood p costs −log(p)/T, with T the mean
-    number of supervised tokens a row. Where a mismatched pair leaves the answer unchanged, the sample loss adds
-    weight·p, and the sum is least at p = 1/(weight·T). So there `weight` is None by default, which means that the rows'
-    likelihoods are summed and divided by the same count of tokens as the task's loss.
+    `weight` is None by default for a generative model: the rows' likelihoods are then summed and divided by the same
+    count of tokens as the task's loss. docs/dvqa.md has the reason.
     """
 
     def __init__(
@@ -80,29 +78,29 @@ class SampleLoss:
         `given` has the `BATCH_KEYS`. `tokens` is what a generative task's loss is divided by, if not the batch's own
         count of supervised tokens.
         """
-        if self.adapter.generative:
+        candidates, generative = given.get("candidates"), self.adapter.generative
+        if generative:
             tokens = (targets[:, 1:] != IGNORED).sum() if tokens is None else tokens
             self._check_weight(tokens / len(targets))
-        candidates = given.get("candidates")
-        if self.adapter.generative and candidates is not None:
+        if generative and candidates is not None:
             raise ValueError("candidates restrict a classifier's answers. A generative model has no list of answers.")
         if self.started or not self._checked:
-            mixer = Mixer(self.adapter, batch, given, self.known_answers, targets)
+            pairing, sides = self.adapter.pairing(batch), self.sides if self.started else ()
+            draws = draw_partners(self.adapter, pairing, given, self.known_answers, targets, sides, self._generator)
         if not self.started:
             if not self._checked:  # so that a batch that cannot be re-paired fails on the first step, not hours later
-                mixer.pairing.recombine(Pairs())
+                pairing.recombine(Pairs())
                 self._checked = True
             zero = torch.zeros((), device=targets.device)
             return zero, {**{f"negative_{side}": zero for side in self.sides}, "sample": zero}
 
-        draws = {side: mixer.draw(side, self._generator) for side in self.sides}
         wanted = [Pairs(**{side: partner}) for side, (partner, _) in draws.items()]
         # A generative model's true pass may have made no logits, so the hinge scores the true pairs with the others.
-        wanted += [Pairs()] if self._hinge and self.adapter.generative else []
+        wanted += [Pairs()] if self._hinge and generative else []
         handle = find_handle(model)
         # The passes run even if no row is valid: asking would synchronise, and ranks must make the same calls.
         with paused(model, keep_noise=True):  # or the lack of noise would give a negative away
-            scored = mixer.pairing.score(model, encoded, wanted, handle is not None and handle.adds_noise)
+            scored = pairing.score(model, encoded, wanted, handle is not None and handle.adds_noise)
 
         terms, shares = {}, {}
         for (side, (_, valid)), (scores, labels) in zip(draws.items(), scored, strict=False):

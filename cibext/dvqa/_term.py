@@ -10,23 +10,9 @@ from torch import Tensor
 
 from .. import _torch
 from .._adapters import recording
-from .._trainer import AddTo, Inputs, Link, MeanLog, Share, Term, link_of
+from .._trainer import AddTo, Inputs, Link, MeanLog, Share, Term
 from ._known import KnownAnswers
 from ._sample import BATCH_KEYS, SampleLoss
-
-
-def add_sample(trainer: Any, loss: SampleLoss, answer_aware: bool) -> None:
-    """`add_sample_loss`, once its arguments are checked."""
-    if trainer.args.per_device_train_batch_size < 2:
-        raise ValueError("Negatives come from a row's own batch: per_device_train_batch_size must be at least 2.")
-    link = link_of(trainer)
-    if link.find(SampleTerm) is not None:
-        raise RuntimeError("This Trainer already adds the sample loss.")
-    if not loss.adapter.counts_tokens:  # or the Trainer would sum the task's loss over the batches, and average ours
-        trainer.model_accepts_loss_kwargs = False
-    loss.adapter.use_processor(trainer.processing_class)
-    link.keep_columns(BATCH_KEYS)
-    link.add(SampleTerm(trainer, link, loss, answer_aware))
 
 
 class SampleTerm(Term):

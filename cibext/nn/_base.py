@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _checks, _torch
 from .._formats import version_state
+from .._layers import widen
 
 
 def _meant(cast: Any) -> Any:
@@ -92,17 +93,6 @@ def run_layers(network: nn.Module, x: Tensor, *, frozen: bool) -> Tensor:
 def zero_padding(rows: Tensor, mask: Tensor | None) -> Tensor:
     """Padding may hold NaN, and a layer's backward pass would multiply it by its zero gradient."""
     return rows if mask is None else torch.where(mask.unsqueeze(-1), rows, 0)
-
-
-def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of the real entries, or 0 if there are none."""
-    if mask is None:
-        return values.sum() / max(values.numel(), 1)
-    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def no_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks, _deferred_reads, _torch, ops
-from ._base import check_pairs, masked_mean, no_autocast, run_layers, zero_padding
+from .._layers import masked_mean
+from ._base import check_pairs, no_autocast, run_layers, zero_padding
 
 _WATCH_EVERY = 50  # fitting calls
 

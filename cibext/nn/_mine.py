@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ._base import masked_mean
+from .._layers import masked_mean
 
 
 class AveragedMine(nn.Module):

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._base import widen, zero_padding
+from .._layers import widen
+from ._base import zero_padding
 
 
 def _fold_sum(rows: Tensor, width: int) -> tuple[Tensor, Tensor]:

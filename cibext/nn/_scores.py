@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch, ops
+from .._layers import widen
 from .._panels import by_panels
-from ._base import whole, widen
+from ._base import whole
 from ._mine import AveragedMine
 
 KINDS = ("concat", "dot", "bilinear")

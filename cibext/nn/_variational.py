@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _checks, _deferred_reads
-from ._base import Estimator, masked_mean, no_autocast, run_layers, zero_padding
+from .._layers import masked_mean
+from ._base import Estimator, no_autocast, run_layers, zero_padding
 from ._density import GaussianBound
 
 

@@ -6,7 +6,7 @@ import torch
 from cibext._hashing import fingerprint
 from cibext.backbones import adapter_for
 from cibext.dvqa import UpDn, negative_batches, negative_indices
-from cibext.dvqa._pairs import partners_differing_in_both
+from cibext.dvqa._negatives import partners_among
 from python_tests.backbones import families
 
 
@@ -29,9 +29,7 @@ def test_partners_are_uniform(both):
     images, questions, generator = torch.tensor([5, 1, 5, 9, 1, 5]), torch.tensor([0, 0, 1, 2, 3, 3]), seeded()
     allowed = (images[:, None] != images) & ((questions[:, None] != questions) | (not both))
     draws = [
-        partners_differing_in_both(images, questions, generator)
-        if both
-        else negative_indices(images, generator=generator)
+        partners_among(allowed, generator) if both else negative_indices(images, generator=generator)
         for _ in range(1500)
     ]
     shares = torch.eye(6)[torch.stack([index for index, _ in draws])].mean(0)
