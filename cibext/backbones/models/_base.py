@@ -44,25 +44,17 @@ class AnswerClassifier(PreTrainedModel):
         own = self.state_dict()
         state = {key: value for key, value in self._rename(state).items() if not re.match(self._unused, key)}
         unknown = [key for key in state if key not in own]
-        unfit = [
-            key
-            for key in own
-            if not key.startswith("cib.") and (key not in state or state[key].shape != own[key].shape)
-        ]
+        unfit = [key for key in own if key not in state or state[key].shape != own[key].shape]
         fresh = [key for key in unfit if key.startswith(self._head)]
-        if unknown or unfit != fresh:
+        missing = [key for key in unfit if not key.startswith((self._head, "cib."))]
+        if unknown or missing:
             raise ValueError(
                 f"The checkpoint does not fit this {type(self).__name__}; compare the configs. "
-                f"Missing or of another shape: {_some([key for key in unfit if key not in fresh])}. "
-                f"Unknown: {_some(unknown)}."
+                f"Missing or of another shape: {_some(missing)}. Unknown: {_some(unknown)}."
             )
         if fresh:
             warnings.warn(f"The checkpoint has no fitting weights for {_some(fresh)}: train them.", stacklevel=2)
         self.load_state_dict({key: value for key, value in state.items() if key not in fresh}, strict=False)
-
-    @property
-    def _answers(self) -> int:
-        return len(self.config.id2label or ())
 
     def _rename(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return state

@@ -93,7 +93,7 @@ class UniterForQuestionAnswering(AnswerClassifier):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         self.uniter = _Uniter(config)
-        self.vqa_output = answer_head(config.hidden_size, self._answers)
+        self.vqa_output = answer_head(config.hidden_size, config.num_labels or 0)
         self.post_init()
 
     def forward(

@@ -102,12 +102,8 @@ class UpDn(nn.Module):
             raise ValueError(f"pad_token_id must be from 0 to {vocab_size - 1}, got {pad_token_id}")
         if not 0 <= dropout_scale < 2:
             raise ValueError(f"dropout_scale must be at least 0 and below 2, got {dropout_scale}")
-        self.num_answers, self.visual_dim, self.hidden_dim, self.word_dim = (
-            num_answers,
-            visual_dim,
-            hidden_dim,
-            word_dim,
-        )
+        self.num_answers, self.visual_dim = num_answers, visual_dim
+        self.hidden_dim, self.word_dim = hidden_dim, word_dim
 
         words = nn.Embedding(vocab_size, word_dim, padding_idx=self.pad_token_id)
         self.w_emb = nn.Sequential(OrderedDict(emb=words, dropout=nn.Dropout(0.4 * dropout_scale)))
@@ -137,8 +133,8 @@ class UpDn(nn.Module):
             input_ids: The question's word ids, `[B, L]`.
             visual_feats: The region features, `[B, K, visual_dim]`.
             visual_attention_mask: `[B, K]`, nonzero for a real region and 0 for padding.
-            encoded: Used by D-VQA for its mismatched pairs. It holds what the pass over the original batch has already
-                computed from the question alone and from the image alone.
+            encoded: Used by D-VQA for its mismatched pairs: the question's state and both projections of the regions,
+                from the pass over the original batch.
         """
         if (
             input_ids.dim() != 2
@@ -158,7 +154,6 @@ class UpDn(nn.Module):
                 )
             real = visual_attention_mask != 0
             visual_feats = visual_feats.where(real[..., None], 0)  # padding may hold NaN
-        # D-VQA's negatives bring the question's state and both projections of the regions from the true pass.
         question, first, second = encoded or (self.q_emb(self.w_emb(input_ids)), None, None)
         attention = self.gv_att_1(visual_feats, question, real, first)
         attention = attention + self.gv_att_2(visual_feats, question, real, second)

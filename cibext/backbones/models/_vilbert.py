@@ -131,10 +131,7 @@ class _Vilbert(nn.Module):
 
 
 class VilbertForQuestionAnswering(AnswerClassifier):
-    """ViLBERT with its VQA head, a classifier over A answers.
-
-    The output has `logits`, `[B, A]`. Given soft `labels` of the same shape, it also has `loss`: the binary
-    cross-entropy, summed over the answers and averaged over the batch.
+    """ViLBERT with its VQA head, a classifier over A answers. Its output is as in `UniterForQuestionAnswering`.
 
     Examples:
         ```python
@@ -157,7 +154,8 @@ class VilbertForQuestionAnswering(AnswerClassifier):
             raise ValueError('Only fusion_method="mul" with co-attention is implemented, as in the released models.')
         self.bert = _Vilbert(config)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        self.vil_prediction = nn.Sequential(OrderedDict(logit_fc=answer_head(config.bi_hidden_size, self._answers)))
+        head = answer_head(config.bi_hidden_size, config.num_labels or 0)
+        self.vil_prediction = nn.Sequential(OrderedDict(logit_fc=head))
         self.post_init()
 
     def forward(

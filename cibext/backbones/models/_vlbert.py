@@ -100,10 +100,7 @@ class _VLBert(nn.Module):
 
 
 class VLBertForQuestionAnswering(AnswerClassifier):
-    """VL-BERT with its VQA head, a classifier over A answers.
-
-    The output has `logits`, `[B, A]`. Given soft `labels` of the same shape, it also has `loss`: the binary
-    cross-entropy, summed over the answers and averaged over the batch.
+    """VL-BERT with its VQA head, a classifier over A answers. Its output is as in `UniterForQuestionAnswering`.
 
     This class implements the original's variant with precomputed region features, the `mlm` classifier, and equal
     visual and hidden widths. It does not include the ResNet of the authors' end-to-end checkpoints.
@@ -131,7 +128,7 @@ class VLBertForQuestionAnswering(AnswerClassifier):
         self.final_mlp = nn.Sequential(
             BertPredictionHeadTransform(config),
             nn.Dropout(config.hidden_dropout_prob),
-            nn.Linear(config.hidden_size, self._answers),
+            nn.Linear(config.hidden_size, config.num_labels or 0),
         )
         self.post_init()
 
