@@ -111,11 +111,8 @@ class BiasBranches(nn.Module):
         for `vision`. It also has `mixing` (the softmax over the branches), `bias` (`f_bias`), `debiased` (`f_c`),
         `debiased_logits` and `losses`, a dict of each loss by name.
 
-        Args:
-            question: The question feature, `[B, question_dim]`. It may be None if that branch is off.
-            vision: The image feature, `[B, vision_dim]`. It may be None if that branch is off.
-            joint: The joint feature, `[B, joint_dim]`.
-            targets: Soft targets, `[B, num_answers]`. Without them, `losses` is empty.
+        Each feature is `[B, its width]`, and that of a branch that is off may be None. `targets` are soft targets,
+        `[B, num_answers]`. Without them, `losses` is empty.
         """
         self._check(joint=joint, question=question, vision=vision)
         like = self.head.weight_v  # the features may be in half precision, or on another device

@@ -69,8 +69,7 @@ def sequence_sample_loss(
         negative_logits: The token logits for the mismatched pairs, `[B, S, V]`.
         labels: `[B, S]`, masked with -100 outside the answer and not yet shifted, as in transformers.
         valid: `[B]`, nonzero where a mismatched pair could be made for the row.
-        true_logits: The logits for the original pairs, of the same shape and for the same labels. If given, the loss is
-            a hinge, as in `sample_loss`.
+        true_logits: As in `sample_loss`, of the shape of `negative_logits` and for the same labels.
 
     Examples:
         >>> sequence_sample_loss(torch.zeros(1, 3, 4), torch.tensor([[-100, 2, 1]]))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ class GaussianBound(nn.Module):
 
     x_dim: int
     y_dim: int
-    _predict: Any
+    _predict: Callable[..., tuple[Tensor, Any]]
     _bound = staticmethod(ops.club)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None = None, *, reduction: str = "mean") -> Tensor:

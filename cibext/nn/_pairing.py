@@ -31,17 +31,6 @@ def fold(mu: Tensor, logvar: Tensor | None, width: int) -> tuple[Tensor, Tensor 
     return total * count.rsqrt(), logvar
 
 
-def _nearest(t_v: Tensor, t_l: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor]:
-    """For K + L pairs per sample, the index of the visual and of the text token: each token with its nearest."""
-    batch, k, length = t_v.shape[0], t_v.shape[1], t_l.shape[1]
-    dtype = torch.promote_types(t_v.dtype, t_l.dtype)
-    cosine = F.normalize(t_v.detach().to(dtype), dim=-1) @ F.normalize(t_l.detach().to(dtype), dim=-1).mT  # [B, K, L]
-    cosine = torch.where(mask_v.unsqueeze(2) & mask_l.unsqueeze(1), cosine, -torch.inf)
-    every_v = torch.arange(k, device=t_v.device).expand(batch, k)
-    every_l = torch.arange(length, device=t_v.device).expand(batch, length)
-    return torch.cat([every_v, cosine.argmax(1)], dim=1), torch.cat([cosine.argmax(2), every_l], dim=1)
-
-
 def _take(tokens: Tensor, index: Tensor) -> Tensor:
     """The indexed tokens of each sample, as one list of rows."""
     offsets = torch.arange(tokens.shape[0], device=tokens.device).unsqueeze(1) * tokens.shape[1]
@@ -62,7 +51,11 @@ def match(t_v: Tensor, t_l: Tensor, mask_v: Tensor | None, mask_l: Tensor | None
         mask_v = t_v.new_ones(t_v.shape[:2], dtype=torch.bool)
     if mask_l is None:
         mask_l = t_l.new_ones(t_l.shape[:2], dtype=torch.bool)
-    index_v, index_l = _nearest(t_v, t_l, mask_v, mask_l)
+    dtype = torch.promote_types(t_v.dtype, t_l.dtype)
+    cosine = F.normalize(t_v.detach().to(dtype), dim=-1) @ F.normalize(t_l.detach().to(dtype), dim=-1).mT  # [B, K, L]
+    cosine = torch.where(mask_v.unsqueeze(2) & mask_l.unsqueeze(1), cosine, -torch.inf)
+    every_v, every_l = (torch.arange(t.shape[1], device=t.device).expand(t.shape[:2]) for t in (t_v, t_l))
+    index_v, index_l = torch.cat([every_v, cosine.argmax(1)], dim=1), torch.cat([cosine.argmax(2), every_l], dim=1)
     real = torch.cat([mask_v & mask_l.any(1, keepdim=True), mask_l & mask_v.any(1, keepdim=True)], dim=1)
     return _take(t_v, index_v), _take(t_l, index_l), real.flatten()
 

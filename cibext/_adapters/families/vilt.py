@@ -1,4 +1,4 @@
-"""ViLT: one sequence of words, then patches of the picture."""
+"""ViLT: one sequence of words, then patches of the image."""
 
 from typing import Any
 

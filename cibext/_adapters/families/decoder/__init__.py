@@ -3,6 +3,4 @@
 from .._family import Family
 from ._adapter import DecoderAdapter, is_generative_vlm
 
-__all__ = ["FAMILY", "DecoderAdapter"]
-
 FAMILY = Family((), DecoderAdapter, claims=is_generative_vlm)

@@ -18,11 +18,9 @@ class ImageInputs:
 
     def __init__(self, inputs: Mapping[str, Tensor], visual: Tensor) -> None:
         self.inputs, self._rows = inputs, len(visual)
-        pixels = [key for key in inputs if "pixel_values" in key] or [
-            k for k in inputs if inputs[k].is_floating_point()
-        ]
-        self.pixel_key = pixels[0] if pixels else None
-        # MiniCPM lays all patches side by side in one picture.
+        floats = [key for key in inputs if inputs[key].is_floating_point()]
+        self.pixel_key = next((key for key in inputs if "pixel_values" in key), floats[0] if floats else None)
+        # MiniCPM lays all patches side by side in one image.
         strip = "target_sizes" in inputs and self.pixel_key is not None and len(inputs[self.pixel_key]) == 1
         self._axes = {key: -1 if strip and key == self.pixel_key else 0 for key in inputs}
         self.counts: dict[str, Tensor] = {}
@@ -42,11 +40,9 @@ class ImageInputs:
     def hashes(self) -> Tensor:
         assert self.pixel_key is not None
         pixels, counts = self.inputs[self.pixel_key], self.counts.get(self.pixel_key)
-        return (
-            fingerprint(pixels)
-            if counts is None
-            else fingerprint_runs(pixels.movedim(self._axes[self.pixel_key], 0), counts)
-        )
+        if counts is None:
+            return fingerprint(pixels)
+        return fingerprint_runs(pixels.movedim(self._axes[self.pixel_key], 0), counts)
 
     def select(self, key: str, rows: Tensor, total: int | None) -> Tensor:
         """The input for a batch of those rows' images. `total` is `counts[key][rows].sum()`, if it has counts."""

@@ -45,7 +45,9 @@ class RoleFinder:
         ids, given = batch.get("input_ids"), batch.get("question_mask")
         if ids is None:
             raise ValueError("A decoder VLM needs input_ids, not inputs_embeds: the ids say where the image is.")
-        labels = labels_of(batch)
+        labels, shifted = batch.get("labels"), batch.get("shift_labels")
+        if labels is None and shifted is not None:
+            labels = pad(shifted[:, :-1], (1, 0), value=IGNORED)  # each at its own token
         supervised = torch.zeros_like(ids, dtype=torch.bool) if labels is None else labels.to(ids.device) != IGNORED
         samples = Samples(batch, supervised)
         visual, supervised = _among(ids, self._visual_ids) & samples.real, supervised & samples.real
@@ -107,14 +109,6 @@ class RoleFinder:
         places = torch.arange(1, ids.shape[1] + 1, device=ids.device)
         last_question, last_answer = ((marks * places).cummax(1).values for marks in (question_starts, answer_starts))
         return text & (last_question >= last_answer), samples.total(asked) > 0, text & (samples.running(asked) == 0)
-
-
-def labels_of(batch: Batch) -> Tensor | None:
-    """The labels, each at its own token."""
-    shifted = batch.get("shift_labels")
-    if batch.get("labels") is None and shifted is not None:
-        return pad(shifted[:, :-1], (1, 0), value=IGNORED)
-    return batch.get("labels")
 
 
 def _among(ids: Tensor, wanted: tuple[int, ...]) -> Tensor:
