@@ -2,18 +2,20 @@
 
 Flags and YAML keys are made from these fields, and each class is a group in the help. To add a setting, add its field
 and read it where it acts. A run records it, and one from before the field existed counts as having had its default,
-so choose the default that trains as before. The help must answer at once: import nothing heavy here.
+so choose the default that trains as before.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
-from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+import torch
 from typing_extensions import dataclass_transform
 
+from cibext._torch import cpu_has_bfloat16
+from cibext.nn import CHOICES, DEFAULTS
 from cibext.vqa._data.layouts import BENCHMARKS
 from cibext.vqa._messages import SettingError, warn
 from cibext.vqa._scoring.answers import METRICS
@@ -54,6 +56,7 @@ GENERATIVE = Need(lambda s: s.kind in ("generative", None), "for an answer class
 CLASSIFIER = Need(lambda s: s.kind != "generative", "for a generative model")
 _REGIONS = Need(lambda s: s.kind != "pixels", "for a model that reads pixels", False)
 _PIXELS = Need(lambda s: s.kind != "regions" or not s.features, "beside {features}", False)
+_CIB = switched_on("cib")
 _LORA = Need(lambda s: s.lora, "for a run without LoRA")
 _CRITIC = Need(lambda s: s.terms in ("full", "alignment"), "without a critic", False)
 _ESTIMATOR = Need(lambda s: _CRITIC.holds(s) or s.density == "learned", "without a critic or a learned density", False)
@@ -120,10 +123,6 @@ def required(help: str, **more: Any) -> Any:
 
 def best_precision() -> str:
     """Emulated bfloat16 is slower than float32."""
-    import torch
-
-    from cibext._torch import cpu_has_bfloat16
-
     if torch.cuda.is_available():
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     return "bf16" if not torch.accelerator.is_available() and cpu_has_bfloat16() else "fp32"
@@ -279,7 +278,7 @@ class Training(Config):
     )
     estimator_lr: Amount | None = setting(
         None,
-        "the learning rate of CIB's critic (default: 10 times the model's)",
+        "the constant learning rate of CIB's critic (default: 1e-3, and less for tokens wider than 64)",
         switched_on("cib", strict=False),
         _ESTIMATOR,
     )
@@ -345,55 +344,72 @@ class Augmentation(Config):
     )
 
 
-def _option(switch: str, default: Any, help: str, *needs: Need) -> Any:
-    return setting(default, help, switched_on(switch), *needs)
+# CIB's and D-VQA's settings are keyword arguments of `attach` and `DVQA`. Only the given ones are passed on.
+def _cib(name: str, help: str, *needs: Need) -> Any:
+    """With the default and the choices of that argument of `CIBLoss`."""
+    return setting(DEFAULTS[name], help, _CIB, *needs, choices=CHOICES.get(name))
 
 
-# These are the keyword arguments of `attach` and `DVQA`. Only the given ones are passed on and recorded.
-_cib, _dvqa = partial(_option, "cib"), partial(_option, "dvqa")
+def _dvqa(default: Any, help: str, *needs: Need) -> Any:
+    return setting(default, help, switched_on("dvqa"), *needs)
+
+
+def old_cib_defaults(*, generative: bool) -> dict[str, Any]:
+    """What runs and sweeps up to version 3 take for the options that are left out."""
+    return {"beta": 1e-4, "normalize": generative, "detach_text": False, "queue": 0}
 
 
 class Cib(Config):
     """CIB, the Correlation Information Bottleneck"""
 
     cib: bool = setting(False, "add beta * (upper_v + upper_l - lower_vl + skl) to the loss")
-    beta: Amount = _cib(1e-4, "the weight of the CIB regulariser in the loss")
-    visual_weight: Amount = _cib(1.0, "the weight of upper_v, the term that compresses the visual tokens")
-    text_weight: Amount = _cib(1.0, "the weight of upper_l, the term that compresses the text tokens")
-    noise_std: Sequence[Amount] = _cib(
-        (), "add Gaussian noise to the tokens at the tap: one standard deviation, or two for visual and text tokens"
+    # `attach` chooses these five for the model, unless they are given.
+    beta: Amount | None = setting(
+        None, "the regulariser's weight (default: 1e-4; for a decoder VLM up to 1e-3, by its width and tap)", _CIB
     )
-    tap: Literal["embedding", "unimodal", "final"] = _cib(
-        "embedding",
+    tap: Literal["embedding", "unimodal", "final"] | None = setting(
+        None,
         "where CIB reads the model's tokens: at the embeddings, after each modality's own layers, or after the last "
-        "layer; BLIP defaults to final",
+        "layer (default: the first of these that comes after a trained weight)",
+        _CIB,
     )
-    upper: Literal["club", "l1out"] = _cib("club", "the upper bound on mutual information, for upper_v and upper_l")
-    lower: Literal["nwj", "infonce", "mine", "jsd"] = _cib("nwj", "the lower bound on mutual information, for lower_vl")
-    terms: Literal["full", "compression", "alignment", "no_lower"] = _cib(
-        "full",
-        "the terms to keep: all, only upper_v and upper_l (compression), only lower_vl and skl (alignment), or all "
-        "but lower_vl",
+    normalize: bool = setting(
+        False, "layer-normalise the tokens (default: for decoder VLMs, and for BLIP if the sides' scales differ)", _CIB
     )
-    scope: Literal["sample", "batch"] = _cib("sample", "upper bounds compare tokens within a sample, or a whole batch")
-    pairing: Literal["pooled", "matched"] = _cib(
-        "pooled",
+    detach_text: bool = setting(
+        False, "give the text tokens no gradient (default: for decoder VLMs, unless the text is given a weight)", _CIB
+    )
+    queue: Whole | None = setting(
+        None, "take more negatives from this many earlier samples (default: 64 if a pass has under 16, else 0)", _CIB
+    )
+    noise_std: Sequence[Amount] = setting(
+        (), "add Gaussian noise to the tokens at the tap: one standard deviation, or two for visual and text", _CIB
+    )
+    visual_weight: Amount = _cib("visual_weight", "the weight of upper_v, the term that compresses the visual tokens")
+    text_weight: Amount = _cib("text_weight", "the weight of upper_l, the term that compresses the text tokens")
+    upper: str = _cib("upper", "the upper bound on mutual information, for upper_v and upper_l")
+    lower: str = _cib("lower", "the lower bound on mutual information, for lower_vl")
+    terms: str = _cib(
+        "terms", "keep all terms, upper_v and upper_l (compression), lower_vl and skl (alignment), or all but lower_vl"
+    )
+    scope: str = _cib("scope", "upper bounds compare tokens within a sample, or a whole batch")
+    pairing: str = _cib(
+        "pairing",
         "what lower_vl pairs: a sample's mean visual and text tokens (pooled), or each token and its nearest in the "
         "other modality (matched)",
     )
-    density: Literal["unit", "learned"] = _cib("unit", "the density p(t | x): a unit Gaussian, or a learned one")
-    normalize: bool = _cib(False, "layer-normalise the tokens first; on by default for generative models")
-    gather: bool = _cib(False, "take the critic's negatives (mismatched pairs) from all processes")
-    queue: Whole = _cib(0, "also take the critic's negatives from this many earlier samples; for small batches")
-    critic: Literal["concat", "dot", "bilinear"] = _cib("concat", "the network that scores pairs for lower_vl")
-    hidden_dim: Count = _cib(384, "the hidden width of the critic and of a learned density", _ESTIMATOR)
-    critic_embed: bool = _cib(True, "pass each modality's tokens through a linear layer before the critic")
-    score_cap: Amount = _cib(10.0, "limit the critic's scores smoothly to this magnitude; 0 for no limit", _CRITIC)
-    min_std: Amount = _cib(0.01, "the smallest standard deviation of a token, under matched pairing", _MATCHED)
-    logvar_range: tuple[float, float] = _cib((-4.0, 4.0), "the limits of a learned density's log-variance", _LEARNED)
+    density: str = _cib("density", "the density p(t | x): a unit Gaussian, or a learned one")
+    gather: bool = _cib("gather", "take the critic's negatives (mismatched pairs) from all processes")
+    critic: Literal["concat", "dot", "bilinear"] = setting("concat", "the network that scores pairs for lower_vl", _CIB)
+    hidden_dim: Count = _cib("hidden_dim", "the hidden width of the critic and of a learned density", _ESTIMATOR)
+    critic_embed: bool = _cib("critic_embed", "pass each modality's tokens through a linear layer before the critic")
+    score_cap: Amount = _cib("score_cap", "a smooth limit on the size of the critic's scores; 0 for none", _CRITIC)
+    min_std: Amount = _cib("min_std", "the smallest standard deviation of a token, under matched pairing", _MATCHED)
+    logvar_range: tuple[float, float] = _cib("logvar_range", "the limits of a learned density's log-variance", _LEARNED)
 
     def cib_options(self) -> dict[str, Any] | None:
-        options = {"beta": self.beta} | self.chosen(Cib)
+        """None without CIB, and empty if all is left to `attach`."""
+        options = self.chosen(Cib)
         if self.score_cap == 0:
             options["score_cap"] = None
         if len(self.noise_std) == 1:
@@ -434,6 +450,11 @@ class Settings(Dvqa, Cib, Augmentation, Validation, Training, Lora, Asking, Star
     def dvqa_options(self) -> dict[str, Any] | None:
         options = {"tau": self.epochs * 6 / 10} | self.chosen(Dvqa)
         return options if options.pop("dvqa", False) else None
+
+    def with_old_defaults(self) -> Any:
+        """For a run or a sweep up to version 3, whose critic also learned at ten times the model's rate."""
+        old = old_cib_defaults(generative=self.kind == "generative") | {"estimator_lr": 10 * self.lr}
+        return self.changed(**old | self.chosen(Settings)) if self.cib else self
 
     def recorded(self) -> dict[str, Any]:
         """What a run stores, and resumes only with."""

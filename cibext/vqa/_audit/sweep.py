@@ -4,6 +4,7 @@ A sweep's folder has `runs/NAME-SEED/`; `answers/`, what each model said to the 
 encodings, which may be deleted; and `sweep.json`, with `format`, `version`, `cibext`, the `result`, and from the
 moment that the test part is touched `tested`, a digest of what was tried.
 
+Up to version 3, every run takes `old_cib_defaults`, and the default candidates for CIB all have a beta of their own.
 Up to version 2, the default candidates lack `candidates.STUDIED`, and such a sweep keeps the ones it began with.
 A sweep of version 1 divides and reads its training data as runs of version 2 do. Its answers are asked again, since
 their keys leave out the images.
@@ -31,7 +32,7 @@ from cibext.vqa._training.answering import Model
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import OWN_NAMES
 
-FORMAT = Format("sweep", 3, "sweep.json")
+FORMAT = Format("sweep", 4, "sweep.json")
 
 
 def state_of(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The commands: the only code that knows of flags.
 
 Each is a dataclass of settings with a `run` method, which may return a last line to print. Its docstring is its
-summary. Heavy and optional packages are imported only inside `run`.
+summary. Optional packages, such as transformers, are imported only inside `run`.
 """
 
 from cibext.vqa._commands import audit, demo, features, plot, predict, score, split, sweep, train

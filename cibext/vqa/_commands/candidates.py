@@ -11,7 +11,6 @@ from cibext.vqa._config import Candidate, Cib, Data, Dvqa, Kind, Settings, names
 from cibext.vqa._messages import located
 
 Recipes = dict[str, dict[str, Any]]
-_BETAS = (1e-4, 1e-2)
 _METHODS = {"cib": Cib, "dvqa": Dvqa}
 # What all candidates must share to be compared.
 _FIXED = (*names(Data), "features", "images", "validation", "validation_questions", "seed", "blind")
@@ -24,19 +23,22 @@ STUDIED: Recipes = {
 }
 
 
-def usual(settings: Settings, kind: Kind, betas: Sequence[float], *, everything: bool) -> Recipes:
-    """The candidates for the methods that are asked for, or else `everything`."""
+def usual(settings: Settings, kind: Kind, betas: Sequence[float], *, everything: bool, older: bool) -> Recipes:
+    """The candidates for the methods that are asked for, or else `everything`. `older` is up to version 3."""
     recipes: Recipes = {"plain": {}, "blind": {"blind": True}}
     if everything:
         recipes["augmentation"] = {"drop_words": 0.1, "typos": 0.1, "image_noise": 0.5 if kind == "regions" else 0.05}
     if kind != "generative" and (everything or settings.dvqa):
         recipes["prior-correction"] = {"prior_correction": 1.0}
     if everything or settings.cib or betas:
-        tried = betas or ([settings.beta] if "beta" in settings.given else _BETAS)
-        recipes |= {f"cib-{beta:g}".replace("+", ""): {"cib": True, "beta": beta} for beta in tried}
+        tried = betas or ([settings.beta] if settings.beta is not None else [1e-4 if older else None, 1e-2])
+        own = [{"cib": True} if beta is None else {"cib": True, "beta": beta} for beta in tried]
+        labels = ("default" if beta is None else f"{beta:g}".replace("+", "") for beta in tried)
+        recipes |= {f"cib-{label}": recipe for label, recipe in zip(labels, own, strict=True)}
         if not betas:
-            recipes["cib-noise"] = {"cib": True, "beta": tried[0], "noise_std": [0.1 if kind == "generative" else 1.0]}
-            recipes["cib-visual-only"] = {"cib": True, "beta": tried[-1], "text_weight": 0.0}
+            recipes["cib-noise"] = own[0] | {"noise_std": [0.1 if kind == "generative" else 1.0]}
+        if not betas and (older or kind != "generative"):  # a decoder's text is left alone by default
+            recipes["cib-visual-only"] = own[-1] | {"text_weight": 0.0}
     if everything or settings.dvqa:
         recipes |= {"dvqa": {"dvqa": True}, "dvqa-weight-1": {"dvqa": True, "sample_weight": 1.0}}
         variants = "answer_aware", "hinge", *["type_candidates"] * (kind != "generative")

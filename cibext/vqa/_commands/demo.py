@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import cibext
+from cibext.vqa import shapes
 from cibext.vqa._commands.predict import Predict
 from cibext.vqa._commands.train import Train
 from cibext.vqa._config import Config, Count, setting
@@ -22,15 +23,15 @@ _CONFIG = {
     **{"l_layers": 1, "r_layers": 0, "x_layers": 2, "initializer_range": 0.08},
     **{"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
-# The critic's default rate, ten times lr, is too high beside a model that is trained from scratch.
-_TRAINING = {"backbone": "lxmert", "cib": True, "lr": 2e-3, "estimator_lr": 2e-3, "warmup_steps": 100, "log_steps": 25}
+# At the paper's beta, 1e-4, the regulariser would be negligible beside tokens as narrow as these.
+_TRAINING = {"backbone": "lxmert", "cib": True, "beta": 3e-3, "lr": 2e-3, "warmup_steps": 100, "log_steps": 25}
 _TERMS = {
     "vqa": "task loss",
-    "upper_v": "CLUB bound on the visual tokens",
-    "upper_l": "CLUB bound on the text tokens",
-    "lower_vl": "NWJ bound on what the two share",
-    "skl": "symmetric KL divergence between them",
-    "cib": "beta * (upper_v + upper_l - lower_vl + skl)",
+    "cib/upper_v": "CLUB bound on the visual tokens",
+    "cib/upper_l": "CLUB bound on the text tokens",
+    "cib/lower_vl": "NWJ bound on what the two share",
+    "cib/skl": "symmetric KL divergence between them",
+    "cib/loss": "beta * (upper_v + upper_l - lower_vl + skl)",
 }
 
 
@@ -53,9 +54,9 @@ class Demo(Config):
             log = read_json(run / "log.json")
             result = score(read_questions(questions, split="test"), read_predictions(results))
 
-        print(f"\n{'term':<10}{'first':>10}{'last':>10}")
+        print(f"\n{'term':<12}{'first':>10}{'last':>10}")
         for term, meaning in _TERMS.items():
-            print(f"{term:<10}{log[0][term]:>10.4f}{log[-1][term]:>10.4f}   {meaning}")
+            print(f"{term:<12}{log[0][term]:>10.4f}{log[-1][term]:>10.4f}   {meaning}")
         print(f"\nheld-out accuracy: {result['accuracy']:.1f}% of {result['questions']:,} questions")
         for name, value in result["per_question_type"].items():
             print(f"  {name:<12}{value:>6.1f}%")
@@ -64,8 +65,6 @@ class Demo(Config):
 
 def _write_data(folder: Path) -> None:
     """questions.jsonl, config.json, a feature store, and pictures of the first test scenes."""
-    from cibext.vqa import shapes
-
     parts = {part: shapes.generate(count, part=part) for part, count in _SCENES.items()}
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for row, image_id in enumerate(parts["test"].image_ids[:_PICTURES]):

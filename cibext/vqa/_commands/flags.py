@@ -98,9 +98,9 @@ def _options(item: Field) -> dict[str, Any]:
         options |= {"action": "extend"} if item.metadata.get("adds_up", hint is Path) else {}
     if hint is bool:
         return {"action": ActionYesNo(no_prefix="no-")}
-    if get_origin(hint) is Literal:
-        spelled = {choice.replace("-", "_"): choice for choice in get_args(hint)}
-        return {"type": lambda text: spelled.get(str(text).lower().replace("-", "_"), text), "choices": get_args(hint)}
+    if choices := get_args(hint) if get_origin(hint) is Literal else item.metadata.get("choices"):
+        spelled = {choice.replace("-", "_"): choice for choice in choices}
+        return {"type": lambda text: spelled.get(str(text).lower().replace("-", "_"), text), "choices": choices}
     if get_origin(hint) is Annotated:
         return options | {"type": _number(*get_args(hint)), "metavar": _METAVARS[get_args(hint)[0]]}
     return options | {"type": hint, "metavar": _METAVARS[hint]}

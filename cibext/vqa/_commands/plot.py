@@ -70,7 +70,8 @@ class Beta(_OfRuns):
                 value = value.get(key) if isinstance(value, dict) else None
             if not isinstance(value, int | float):
                 raise ValueError(f"{path} has no number under {self.measure!r}; is it from cibext score --json?")
-            points.append(((RunFolder(run).description()["settings"]["cib"] or {}).get("beta"), value))
+            described = RunFolder(run).description()
+            points.append(((described.get("cib") or described["settings"]["cib"] or {}).get("beta"), value))
         return plots.score_against_beta(points, self.measure.replace("_", " "))
 
 

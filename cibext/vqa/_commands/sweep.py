@@ -42,12 +42,14 @@ class Sweep(Choosing, Settings):
                 "a sweep trains a blind model anyway" if self.blind else "give --beta or --betas, not both"
             )
         everything = not (self.cib or self.betas or self.dvqa or self.candidate)
-        usual = candidates.usual(self, kind := kind_of(self.model, self.backbone), self.betas, everything=everything)
-        if everything and kind == "generative" and state_of(self.output)["version"] > 2:
+        kind, version = kind_of(self.model, self.backbone), state_of(self.output)["version"]
+        usual = candidates.usual(self, kind, self.betas, everything=everything, older=version < 4)
+        if everything and kind == "generative" and version > 2:
             usual |= candidates.STUDIED
         recipes = candidates.with_own(usual, self.candidate)
         kinds = {n: kind_of(r.get("model", self.model), r.get("backbone", self.backbone)) for n, r in recipes.items()}
-        return candidates.candidates(self, recipes, kinds)
+        found = candidates.candidates(self, recipes, kinds)
+        return {name: own.with_old_defaults() if version < 4 else own for name, own in found.items()}
 
     def run(self) -> None:
         from cibext.vqa._audit import choice, probes, sweep

@@ -1,4 +1,4 @@
-"""An answer classifier's part in a run: its answers and targets, and a backbone inside CIB and D-VQA."""
+"""An answer classifier's part in a run: its answers and targets, and a backbone inside D-VQA."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformers import Trainer, set_seed
 
 from cibext._trainer import MeanLog, Term, link_of
-from cibext.backbones import attach, find_handle, prepare_trainer
 from cibext.dvqa import DVQA
 from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
@@ -64,8 +63,6 @@ class ClassifierJob:
         link_of(trainer).add(_Objective(trainer, self.model))
         if self.settings.consistency is not None:
             link_of(trainer).add(Consistency(trainer, self.model.model, self.settings.consistency))
-        if self.settings.cib:  # whose part of the loss DVQA makes
-            prepare_trainer(trainer)
         return trainer
 
     def describe(self) -> dict[str, Any]:
@@ -122,8 +119,6 @@ class ClassifierJob:
         return model
 
     def _objective(self, model: nn.Module, log_odds: Tensor) -> DVQA:
-        if cib := self.settings.cib_options():
-            attach(model, **cib)
         # With its four parts off, DVQA is the soft-target BCE plus whatever CIB adds.
         options = self.settings.dvqa_options() or {"tau": 0, **dict.fromkeys(_DVQA_PARTS, False)}
         if options.pop("answer_aware", False):
@@ -141,7 +136,7 @@ class _Objective(Term):
     """Tells a `DVQA` the epoch, and adds to each log the mean of its terms since the last one, over all processes."""
 
     def __init__(self, trainer: Trainer, objective: DVQA) -> None:
-        self._trainer, self._objective, self._handle = trainer, objective, find_handle(objective)
+        self._trainer, self._objective = trainer, objective
         self._log = MeanLog.over_processes(trainer)
 
     @contextmanager
@@ -151,6 +146,4 @@ class _Objective(Term):
             yield
 
     def _record(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._log.add(output["terms"])
-        if self._handle is not None:
-            self._log.add({name: value for name, value in self._handle.output._asdict().items() if name != "loss"})
+        self._log.add({name: term for name, term in output["terms"].items() if name != "cib"})  # CIB logs its own

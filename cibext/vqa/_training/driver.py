@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cibext.backbones import find_handle
+from cibext.backbones import attach, find_handle
 from cibext.vqa import _identity
 from cibext.vqa._config import GRID, NETWORK, Settings
 from cibext.vqa._data.records import Question, blinded, check_answered, check_texts
@@ -29,6 +29,7 @@ def train(questions: Sequence[Question], held_out: Sequence[Question], output: P
     if settings.blind:
         questions, held_out = blinded(questions), blinded(held_out)
     run = RunFolder(output)
+    settings = settings.with_old_defaults() if run.version() < 4 else settings
     arguments = training_arguments(run, settings)
     with ExitStack() as stack, writing(output):
         with sharing.main_first():
@@ -44,11 +45,15 @@ def train(questions: Sequence[Question], held_out: Sequence[Question], output: P
         loading = replace(settings, batch_size=arguments.per_device_train_batch_size)
         validator = Validator(held_out, lambda: job.answers(loading), job.model, run, settings) if held_out else None
         trainer = job.trainer(arguments, len(questions), validator)
+        if (options := job.settings.cib_options()) is not None:
+            handle = attach(trainer, estimator_lr=settings.estimator_lr, **options)
 
         with sharing.main_first():
             if is_main():
                 own = job.describe()
                 run.claim(description | own | {"inputs": description["inputs"] | own["inputs"]})
+        if settings.cib:
+            say(repr(handle).replace("Handle", "CIB", 1) + ", by the defaults of an older cibext" * (run.version() < 4))
         if run.finished():
             return f"{run.path} is already trained"
         checkpoint = run.last_checkpoint()

@@ -1,4 +1,4 @@
-"""A generative model's part in a run: LoRA, CIB and the sample loss around its own loss."""
+"""A generative model's part in a run: LoRA and the sample loss around its own loss."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +9,6 @@ from transformers import set_seed
 
 from cibext._torch import unwrap
 from cibext._trainer import link_of
-from cibext.backbones import attach, prepare_trainer
 from cibext.dvqa import add_sample_loss
 from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
@@ -48,8 +47,8 @@ class GenerativeJob:
         self._answerer = Answerer(model, self._prompter)
         connectors = self._answerer.tower.connectors
         self._answerer.model = self.model = vlm.make_trainable(family, model, connectors, settings)
-        if cib := settings.cib_options():  # with no connector, nothing before the embedding tap is trained
-            attach(self.model, **{"normalize": True, "tap": "embedding" if connectors else "final", **cib})
+        if self.run.version() < 4 and settings.tap is None:  # the checkpoint does not say which tap it was
+            self.settings = settings.changed(tap="embedding" if connectors else "final")
 
     def answers(self, loading: Loading) -> list[str]:
         return self._answerer.answers(self._held_out, loading)
@@ -59,8 +58,6 @@ class GenerativeJob:
         link_of(trainer).add(self._answerer)
         if self.settings.consistency is not None:
             link_of(trainer).add(Consistency(trainer, self.model, self.settings.consistency))
-        if self.settings.cib:
-            prepare_trainer(trainer)
         if dvqa := self.settings.dvqa_options():
             if self.run.version() < 3 and "sample_weight" not in dvqa:  # a change midway would give neither model
                 dvqa["sample_weight"] = 3.0

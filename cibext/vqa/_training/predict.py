@@ -43,7 +43,7 @@ def _load(source: Path) -> tuple[dict[str, Any], nn.Module, Any]:
     if not (folder.path / "tokenizer_config.json").exists():
         raise ValueError(f"{folder.path} has no tokenizer yet: repeat its `cibext train` command")
     model, weights = CLASSIFIERS[run["backbone"]].build(run["config"]), models.read_weights(path)
-    if not is_run(source):  # a checkpoint has D-VQA's and CIB's weights too
+    if not is_run(source):  # a checkpoint has D-VQA's weights too, and up to version 2 CIB's
         own = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
         weights = {key: value for key, value in own.items() if not key.startswith("cib.")}
     models.load_weights(model, weights, path)

@@ -148,9 +148,7 @@ class Answerer(Term):
     def _encoder(self, precision: str) -> str:
         """A digest of all that lies between an image and its encoding."""
         model, prompter = unwrap(self.model), self._prompter
-        skipped = tuple(
-            f"{name}." for name in (*vlm.language_parts(prompter.family, model), *self.tower.connectors, "cib")
-        )
+        skipped = tuple(f"{name}." for name in (*vlm.language_parts(prompter.family, model), *self.tower.connectors))
         weights = (p.detach().cpu().float().numpy() for k, p in model.named_parameters() if not k.startswith(skipped))
         vision = getattr(model.config, "vision_config", None)
         preparation = prompter.processor.image_processor.to_json_string(), prompter.settings.image_size

@@ -2,7 +2,8 @@
 
 `run.json` is written before the first step. It has `format`, `version`, `cibext`, `backbone`, `config`, `answers`,
 `settings`, `data` (a digest of the tokens, targets and image names), `inputs` (digests of the other inputs' content)
-and `origin` (of the features).
+and `origin` (of the features). `settings` has only those options of CIB that were given. With its first log, a run
+with CIB gains `cib`: the tap, the critic's rate and `CIBLoss`'s attributes, as it is trained with them.
 
 `checkpoint-N/` is Trainer's, and counts only once it holds the file `whole`. `log.json` lists the logged terms.
 `model.safetensors`, the backbone alone, is written last and marks the run as finished; beside it are `config.json`, the
@@ -10,6 +11,9 @@ tokenizer, `priors.json` and, after D-VQA, `branches.safetensors`. A generative 
 `answers`, may lack `priors.json`, and ends as a transformers folder, or as a PEFT folder whose
 `adapter_model.safetensors` is written last. Until a run ends, `best.safetensors` holds the trained weights with the
 best validation, and `encoded-pictures/` the vision tower's outputs.
+
+Up to version 3, what was not given is `old_cib_defaults`, `settings` always has CIB's beta, and a classifier's log has
+CIB's terms without `cib/`.
 
 Up to version 2, checkpoints have CIB's critic in the model and its optimiser, not in `cib_state.pt`; a generative
 model's sample weight is 3 unless one was given; a validation share goes by the images' names, not by scene; and every
@@ -27,12 +31,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cibext.vqa._config import Settings
+from safetensors.torch import save_file
+
+from cibext.vqa._config import Settings, old_cib_defaults
 from cibext.vqa._files import LOCK, PARTIAL, claimed, temporary, whole, write_json
 from cibext.vqa._formats import Format
 from cibext.vqa._messages import SettingError, some
 
-FORMAT = Format("run", 3, "run.json")
+FORMAT = Format("run", 4, "run.json")
 _KEYS = {"backbone", "config", "answers", "settings", "data"}
 CACHE = "grid-features-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
@@ -78,6 +84,9 @@ class RunFolder:
             return
         old, new = self.description(), json.loads(json.dumps(description))
         before = json.loads(json.dumps(Settings().recorded())) | old["settings"]
+        if old["version"] < 4 and before["cib"]:  # as `with_old_defaults` has completed the new settings
+            before["cib"] = old_cib_defaults(generative=not old["answers"]) | before["cib"]
+            before["estimator_lr"] = 10 * before["lr"] if before["estimator_lr"] is None else before["estimator_lr"]
         if "inputs" in old:  # whose content counts, not their names
             before = {name: value for name, value in before.items() if name not in ("model", "network")}
         changes = [
@@ -100,11 +109,15 @@ class RunFolder:
         self.check_same(description)
         if not self.started():
             write_json(self.path / FORMAT.file, {**FORMAT.head(), **description})
-        elif "inputs" not in (old := self.description()) and not self.finished():
-            write_json(self.path / FORMAT.file, old | {"inputs": description["inputs"]})
+        elif not self.finished():
+            self.add_once("inputs", description["inputs"])
         if self.finished():
             self.tidy()
         self.keep_only(self.last_checkpoint())
+
+    def add_once(self, key: str, value: Any) -> None:
+        if key not in (description := self.description()):
+            write_json(self.path / FORMAT.file, description | {key: value})
 
     def keep_only_cache(self, name: str) -> None:
         """Other grid features are of an attempt that took no step, or show that a run of version 1 had other images."""
@@ -149,8 +162,6 @@ class RunFolder:
 
 
 def write_weights(path: Path, state: Mapping[str, Any], **notes: str) -> None:
-    from safetensors.torch import save_file
-
     with whole(path) as partial:
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
         save_file(copies, partial, {"format": "pt", **notes})

@@ -10,7 +10,8 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 
-from cibext.nn import param_groups
+from cibext.backbones import find_handle
+from cibext.nn import DEFAULTS
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._files import write_json
@@ -34,7 +35,7 @@ class Job(Protocol):
         """Makes the model and its batches, whose images come from `source`."""
 
     def trainer(self, *arguments: Any) -> "RunTrainer":
-        """With every loss term added. `arguments` are the last three of `RunTrainer`."""
+        """With every loss term but CIB. `arguments` are the last three of `RunTrainer`."""
 
     def describe(self) -> dict[str, Any]:
         """Its own part of `run.json`."""
@@ -105,11 +106,9 @@ class RunTrainer(Trainer):
 
     def __init__(self, job: Job, collator: Any, args: TrainingArguments, count: int, validator: Validator | None):
         settings, self.job, self._progress = job.settings, job, _Progress()
-        optimizer = torch.optim.AdamW(
-            param_groups(job.model.to(args.device), lr=settings.lr, estimator_lr=settings.estimator_lr),
-            weight_decay=settings.weight_decay,
-            fused=args.device.type in ("cpu", "cuda"),
-        )
+        weights = [weight for weight in job.model.to(args.device).parameters() if weight.requires_grad]
+        fused = args.device.type in ("cpu", "cuda")
+        optimizer = torch.optim.AdamW(weights, settings.lr, weight_decay=settings.weight_decay, fused=fused)
         callbacks = [_Checkpoints(job, collator.augmenter), self._progress]
         super().__init__(job.model, args, collator, range(count), optimizers=(optimizer, None), callbacks=callbacks)  # type: ignore[arg-type]
         self.remove_callback(PrinterCallback)
@@ -156,6 +155,9 @@ class _Checkpoints(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
             write_json(self._run.path / "log.json", [entry for entry in state.log_history if "loss" in entry])
+            if (handle := find_handle(self._model)) is not None:  # by now the first batch has made its choices too
+                used = {name: getattr(handle.cib, name) for name in DEFAULTS}
+                self._run.add_once("cib", used | {"tap": handle.tap, "estimator_lr": handle.cib.fitter.rate})
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         sharing.wait()  # each process writes its own random state
