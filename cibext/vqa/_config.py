@@ -377,10 +377,13 @@ class Cib(Config):
         False, "layer-normalise the tokens (default: for decoder VLMs, and for BLIP if the sides' scales differ)", _CIB
     )
     detach_text: bool = setting(
-        False, "give the text tokens no gradient (default: for decoder VLMs, unless the text is given a weight)", _CIB
+        False,
+        "give the text tokens no gradient (default: for decoder VLMs, unless the weight of upper_l is given or CIB "
+        "cannot compress the visual tokens)",
+        _CIB,
     )
     queue: Whole | None = setting(
-        None, "take more negatives from this many earlier samples (default: 64 if a pass has under 16, else 0)", _CIB
+        None, "earlier samples to keep as the critic's negatives (default: 64 for passes of under 16 samples)", _CIB
     )
     noise_std: Sequence[Amount] = setting(
         (), "add Gaussian noise to the tokens at the tap: one standard deviation, or two for visual and text", _CIB

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from cibext.vqa._messages import SettingError
 
 LOCK, PARTIAL = ".cibext-lock", ".partial-cibext"
@@ -31,8 +33,6 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def locked(folder: Path, what: Path, wait: float = 0.2) -> Iterator[None]:
     """Keeps other commands out of `folder`, which is made if need be. The system lifts a killed command's lock."""
-    from filelock import FileLock, Timeout
-
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:

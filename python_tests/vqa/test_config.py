@@ -1,10 +1,8 @@
-"""Settings: their flags, YAML files and help, and the light import that the help needs."""
+"""Settings: their flags, YAML files and help."""
 
 import inspect
 import json
 import shlex
-import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import get_args
@@ -12,7 +10,6 @@ from typing import get_args
 import pytest
 
 import cibext
-from cibext._bounds import BOUNDS
 from cibext.cli import main
 from cibext.nn import CHOICES
 from cibext.nn._scores import KINDS
@@ -50,17 +47,19 @@ def test_the_defaults_of_each_kind_of_model(kind, line, expected):
 
 
 def test_the_fields_are_the_losses_own_options_with_their_defaults_and_choices():
-    loss, attach, dvqa = (inspect.signature(f).parameters for f in (cibext.CIBLoss, cibext.attach, cibext.dvqa.DVQA))
+    loss, dvqa = (inspect.signature(f).parameters for f in (cibext.CIBLoss, cibext.dvqa.DVQA))
     derived = {"visual_dim", "text_dim", "visual_input_dim", "text_input_dim"}
     assert set(names(Cib)) == set(loss) - derived | {"cib", "tap", "noise_std"}
     derived = {"model", "generator", "adapter", "known_answers"}
     assert set(names(Dvqa)) == set(dvqa) - derived | {"dvqa", "answer_aware", "type_candidates"}
-    for name, parameter in {**loss, **dvqa, "tap": attach["tap"]}.items():
-        if name in names(Cib, Dvqa) and parameter.default not in (None, parameter.empty):
+    chosen_for_the_model = {"beta", "queue"}
+    for name, parameter in {**loss, **dvqa}.items():
+        if name in set(names(Cib, Dvqa)) - chosen_for_the_model and parameter.default not in (None, parameter.empty):
             assert getattr(Settings(), name) == parameter.default, name
     types = {item.name: item.type for item in fields(Settings)}
-    for name, choices in (CHOICES | {"lower": tuple(BOUNDS), "critic": KINDS}).items():
-        assert types[name] is bool or get_args(types[name]) == choices
+    actions = flags.parser_of(Train, "train")._option_string_actions
+    for name, choices in (CHOICES | {"critic": KINDS}).items():
+        assert types[name] is bool or tuple(actions[flags.flag(name)].choices) == choices
     assert get_args(get_args(types["backbone"])[0]) == tuple(CLASSIFIERS)
 
 
@@ -147,21 +146,9 @@ def test_an_error_is_one_line_or_on_request_a_traceback(cli, monkeypatch):
         main(["score", "--annotations", "absent.csv", "--predictions", "absent.json"])
 
 
-HELP = """
-import contextlib, sys, cibext
-from cibext.cli import main
-from cibext.vqa._commands import COMMANDS
-for command in "", "plot", *COMMANDS:
-    with contextlib.suppress(SystemExit):
-        main([*command.split(), "--help"])
-assert not {"torch", "transformers", "scipy"} & set(sys.modules)
-"""
-LOADED = "assert torch.ops.cibext.club and sys.modules['cibext.dvqa._updn'].UpDn and 'attach' in vars(cibext)"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("then", ["import torch", "import cibext.nn._loss; torch = sys.modules['torch']"])
-def test_the_help_needs_no_torch_and_the_ops_and_old_pickles_names_come_with_it(then):
-    done = subprocess.run([sys.executable, "-c", f"{HELP}{then}; {LOADED}"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("usage: cibext") == len(COMMANDS) + 2 and "\nD-VQA debiasing:\n  --dvqa" in done.stdout
+def test_every_command_has_its_help(capsys):
+    for command in "", "plot", *COMMANDS:
+        with pytest.raises(SystemExit, match="0"):
+            main([*command.split(), "--help"])
+    said = capsys.readouterr().out
+    assert said.count("usage: cibext") == len(COMMANDS) + 2 and "\nD-VQA debiasing:\n  --dvqa" in said

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import cibext
 from cibext.cli import main
+from cibext.vqa._audit import plots
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._families import GENERATORS
 from cibext.vqa._training import generative, prompts, runs, tower, vlm
@@ -120,7 +121,9 @@ def test_lora_with_cib_and_dvqa_gives_a_peft_folder(toy, bases, tmp_path, monkey
     )
     assert len(encoded) == 9 + 1  # each picture, and one check of two together
     assert [entry["dvqa/sample"] > 0 for entry in log] == [False] * 3 + [True] * 3
-    assert all(0 < entry["cib/upper_v"] <= f.WIDTH for entry in log)  # normalised
+    used = json.loads((run / "run.json").read_text())["cib"]
+    assert (used["tap"], used["normalize"]) == (("final", False) if name == "blip" else ("embedding", True))
+    assert all(0 < entry["cib/upper_v"] <= f.WIDTH for entry in log)  # normalised, in BLIP by its own last layer
     assert not any(path.is_dir() for path in run.iterdir())
     trained = load_file(run / "adapter_model.safetensors")
     assert {key.split(".")[3] for key in trained if "lora" not in key} == {
@@ -147,6 +150,32 @@ def test_lora_with_cib_and_dvqa_gives_a_peft_folder(toy, bases, tmp_path, monkey
             processor.decode(ids[0, batch["input_ids"].shape[1] :], skip_special_tokens=True).strip()
             == one_at_a_time[0]
         )
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ("", {}),
+        ("--beta 1e-4 --queue 0 --no-detach-text", {"beta": 1e-4, "queue": 0, "detach_text": False}),
+        ("--no-normalize --tap embedding", {"normalize": False, "beta": 1e-4}),
+        ("--tap final --text-weight 1 --detach-text", {"tap": "final", "beta": 1e-4}),
+    ],
+)
+def test_attach_chooses_what_is_left_out_and_the_run_says_what(toy, bases, tmp_path, cli, monkeypatch, flags, changes):
+    run, drawn = tmp_path / "run", []
+    said = cli(*arguments(toy, bases / "smolvlm", run, "--epochs", 1, "--cib", *flags.split()))
+    expected = {"tap": "embedding", "beta": 1e-3, "normalize": True, "detach_text": True, "queue": 64} | changes
+    used = json.loads((run / "run.json").read_text())["cib"]
+    assert {name: used[name] for name in expected} == expected
+    assert f"CIB({', '.join(f'{name}={value!r}' for name, value in expected.items())}," in said
+    for entry in json.loads((run / "log.json").read_text()):
+        terms = entry["cib/upper_v"] + entry["cib/upper_l"] - entry["cib/lower_vl"] + entry["cib/skl"]
+        assert entry["cib/loss"] == pytest.approx(expected["beta"] * terms, rel=1e-4)
+
+    draw, scores = plots.score_against_beta, write(tmp_path / "scores.json", {"accuracy": 50})
+    monkeypatch.setattr(plots, "score_against_beta", lambda points, name: drawn.extend(points) or draw(points, name))
+    cli("plot", "beta", "--model", run, "--scores", scores, "--output", tmp_path / "beta.svg")
+    assert drawn == [(expected["beta"], 50)]
 
 
 def test_stored_encodings_change_no_weight_and_the_tower_runs_once_a_picture(toy, bases, tmp_path, monkeypatch):

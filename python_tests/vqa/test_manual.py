@@ -59,6 +59,12 @@ def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
     assert 0 <= float(capsys.readouterr().out) < 50
 
 
+@pytest.mark.slow
+def test_the_demo_draws_no_warning(cli):
+    said = cli("demo", "--epochs", 1)
+    assert "step 188 of 188" in said and "warning" not in said
+
+
 def test_the_walk_from_a_table_to_an_audit(capsys, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # TrainingArguments may write it, for the whole process
     header, *rows = blocks("start.md", "csv")[0].splitlines(keepends=True)

@@ -129,7 +129,9 @@ def test_dependence_is_the_change_from_deleting_a_region(toy, tmp_path, backbone
     whole, *others = (adapter_for(model).run(model, family.inputs(image(k))).scores.softmax(1) for k in kept)
     expected = [(whole - other).abs().sum().item() / 2 for other in others]
     assert max(expected) > 1e-4 and weights == pytest.approx([*expected, 0, 0], rel=1e-2, abs=1e-6)
-    assert 0 < family.dependence(model, adapter_for(model), image([0])).item() <= 1
+    predictor._batcher.padded = lambda samples: image([0])._asdict()
+    ((alone,),) = predictor.dependence()
+    assert 0 < alone <= 1
 
 
 @pytest.mark.parametrize("weights", ["removal", "paper"])

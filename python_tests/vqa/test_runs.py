@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cibext._regulariser import _fitting
 from cibext.vqa import open_features
+from cibext.vqa._audit import plots
 from cibext.vqa._training import runs
 
-from . import make_version_1, make_version_2
+from . import make_version_1, make_version_2, make_version_3
 from .conftest import save_network
 from .files import write
 
@@ -42,6 +44,71 @@ def assert_same_losses(run, expected):
     )
 
 
+@pytest.fixture
+def third_release(tmp_path, monkeypatch):
+    """Works in a folder of the files that commit 2b3906f wrote."""
+    shutil.unpack_archive(Path(__file__).with_name("version_3.zip"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def scheduled_critic(monkeypatch):
+    """In the stored sweeps the critic's rate followed the schedule: 2/3 of its peak in the first step to be resumed."""
+    adam = _fitting.adam
+    monkeypatch.setattr(_fitting, "adam", lambda *state, lr, **more: adam(*state, lr=lr * 2 / 3, **more))
+
+
+def options_of(run):
+    used = load(f"{run}/run.json")["cib"]
+    return tuple(used[name] for name in ("tap", "beta", "normalize", "detach_text", "queue", "estimator_lr"))
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+@pytest.mark.parametrize(("name", "tap"), [("decoder", "embedding"), ("blip", "final")])
+def test_the_third_releases_runs_predict_and_resume_with_their_own_defaults(
+    third_release, cli, name, tap, has_checkpoint
+):
+    cli(*make_version_3.predicting(name, "now.json"))
+    assert load("now.json") == load(f"{name}.json")
+    train, run = make_version_3.RUNS[name].split(), f"{name}-stopped"
+    if not has_checkpoint:
+        shutil.rmtree(f"{run}/checkpoint-2")
+    said = cli(*train, run)
+    assert ("resuming from checkpoint-2" in said) == has_checkpoint and "by the defaults of an older cibext" in said
+    assert options_of(run) == (tap, 1e-4, True, False, 0, 0.02) and load(f"{run}/run.json")["version"] == 3
+    assert_same_losses(run, load(f"{name}/log.json"))
+
+
+def test_the_third_releases_run_is_not_taken_for_one_with_todays_defaults(third_release, cli):
+    train = make_version_3.RUNS["decoder"].split()
+    old = "--beta 1e-4 --normalize --no-detach-text --queue 0 --estimator-lr 0.02"
+    assert "already trained" in cli(*train, "decoder", *old.split())
+    for flags in "--beta 1e-3", "--detach-text", "--queue 64", "--no-normalize", "--estimator-lr 1e-3":
+        assert "holds another run" in cli(*train, "decoder", *flags.split(), status=2)
+    assert "older cibext" not in cli(*train, "new")
+    assert options_of("new") == ("embedding", 1e-3, True, True, 64, 1e-3)
+
+
+def test_the_third_releases_sweep_trains_what_it_lacks_with_its_own_defaults(third_release, scheduled_critic, cli):
+    before, run, unstarted = load("sweep/sweep.json"), "sweep/runs/cib-0.01-0", "sweep/runs/cib-0.0001-0"
+    log = load(f"{run}/log.json")
+    shutil.rmtree(unstarted), shutil.rmtree(run), shutil.move("cib-0.01-0-stopped", run)
+    said = cli(*make_version_3.SWEEP.split(), "sweep")
+    assert said.count("already trained") == 4 and "resuming from checkpoint-2" in said
+    assert options_of(run) == ("embedding", 0.01, False, False, 0, 0.02)
+    assert options_of(unstarted) == ("embedding", 1e-4, False, False, 0, 0.02)
+    assert_same_losses(run, log)
+    after = load("sweep/sweep.json")
+    assert (after["version"], after["tested"]) == (3, before["tested"])
+    assert list(after["result"]["validation"]) == list(before["result"]["validation"])
+    assert cli(*make_version_3.SWEEP.split(), "sweep").count("already trained") == 6
+
+    # This log has the old names up to its checkpoint, and the new ones after it.
+    panels = {panel.get_title(): panel for panel in plots.loss_curves({"resumed": load(f"{run}/log.json")}).axes}
+    assert not {"cib", "upper_v"} & set(panels)
+    assert [len(panels[term].lines[0].get_xdata()) for term in ("cib/loss", "cib/upper_v")] == [4, 4]
+
+
 def test_the_second_releases_generative_run_predicts_resumes_and_notices_another_base(second_release, cli):
     predict = [*make_version_2.PREDICT.split(), "now.json"]
     assert "no longer" not in cli(*predict) and load("now.json") == load("answers.json")
@@ -52,7 +119,7 @@ def test_the_second_releases_generative_run_predicts_resumes_and_notices_another
     assert "warning: base no longer has the weights that run was trained on" in cli(*predict)
 
 
-def test_the_second_releases_sweep_resumes_to_its_result(second_release, cli):
+def test_the_second_releases_sweep_resumes_to_its_result(second_release, scheduled_critic, cli):
     before, run = load("sweep/sweep.json"), "sweep/runs/cib-0.01-0"
     log = load(f"{run}/log.json")
     shutil.rmtree(run), shutil.move("cib-0.01-0-stopped", run)

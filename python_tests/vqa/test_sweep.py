@@ -34,7 +34,8 @@ def test_each_methods_options_go_to_its_own_candidates(settings):
     assert len({repr(own.recorded()) for own in found.values()}) == len(found) - 1 == 12  # but for prior correction
     plain, noise, hinge = (found[name].recorded() for name in ("plain", "cib-noise", "dvqa-hinge"))
     assert (plain["cib"], plain["dvqa"], plain["typos"], found["blind"].blind) == (None, None, 0.3, True)
-    assert noise["cib"] == {"beta": 1e-4, "tap": "final", "noise_std": 1} and noise["dvqa"] is None
+    assert noise["cib"] == {"tap": "final", "noise_std": 1} and noise["dvqa"] is None
+    assert found["cib-default"].recorded()["cib"] == {"tap": "final"}
     assert hinge["dvqa"] == {"tau": 3, "vision_branch": False, "hinge": True}
     assert list(settings("--betas 0 1e-3")) == ["plain", "blind", "cib-0", "cib-0.001"]
     assert settings("--tap final --candidate 'mine=--cib --tap unimodal'")["mine"].tap == "unimodal"
@@ -45,7 +46,10 @@ def test_each_methods_options_go_to_its_own_candidates(settings):
 def test_an_older_sweep_keeps_its_default_candidates(settings, tmp_path, version):
     write(tmp_path / "sweep.json", {"format": "cibext-sweep", "version": version})
     older, new = (settings(line, generative=True) for line in (f"--output {tmp_path}", ""))
-    assert list(new) == [*older, "split-words", "consistency", "prior-correction"] and len(older) == 11
+    kept = ["cib-default" if name == "cib-0.0001" else name for name in older if name != "cib-visual-only"]
+    assert list(new) == [*kept, "split-words", "consistency", "prior-correction"] and len(older) == 11
+    old = {"beta": 1e-4, "normalize": True, "detach_text": False, "queue": 0}
+    assert older["cib-noise"].cib_options() == old | {"noise_std": 0.1} and older["cib-noise"].estimator_lr == 2e-3
     assert (new["consistency"].consistency, new["prior-correction"].prior_correction) == (3, 0.7)
 
 
@@ -117,7 +121,7 @@ def test_it_resumes_tests_once_and_prints_a_command_that_trains_the_same_weights
     result = json.loads(cli(*words, "--json").splitlines()[0])
     assert len(asked) == 13 and result["goal"] == "shifted" and result["command"] in said
     stored = json.loads((tmp_path / "sweep" / "sweep.json").read_text())
-    assert (stored["version"], stored["cibext"]) == (3, cibext.__version__) and stored["result"]["test"] == result[
+    assert (stored["version"], stored["cibext"]) == (4, cibext.__version__) and stored["result"]["test"] == result[
         "test"
     ]
     for more in ["--betas", 0.1], ["--max-cost", 5], ["--test-also", "free"], ["--no-test"]:
@@ -167,7 +171,7 @@ def test_a_folder_of_other_files_or_a_newer_sweep_is_left_alone(words, cli, tmp_
     (folder := tmp_path / "sweep").mkdir()
     write(folder / "notes.json", {})
     assert "holds other files" in cli(*words, status=2)
-    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 4}, "upgrade cibext"):
+    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 5}, "upgrade cibext"):
         write(folder / "sweep.json", state)
         assert message in cli(*words, status=2)
     assert len(list(folder.iterdir())) == 2

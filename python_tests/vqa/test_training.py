@@ -39,10 +39,11 @@ def test_every_backbone_trains_and_answers_the_same_at_any_batch_size(toy, tmp_p
     log = toy.train(tmp_path, *BOTH, backbone=backbone)
     assert [entry["sample"] > 0 for entry in log] == [False] * 3 + [True] * 3
     for entry in log:
-        parts = sum(entry[name] for name in ("vqa", "question", "vision", "debiased", "contrastive", "cib"))
+        parts = sum(entry[name] for name in ("vqa", "question", "vision", "debiased", "contrastive", "cib/loss"))
         assert entry["loss"] == pytest.approx(parts + 3 * entry["sample"], rel=1e-5)
-        terms = entry["upper_v"] + entry["upper_l"] - entry["lower_vl"] + entry["skl"]
-        assert entry["cib"] == pytest.approx(0.01 * terms, rel=1e-4)
+        terms = entry["cib/upper_v"] + entry["cib/upper_l"] - entry["cib/lower_vl"] + entry["cib/skl"]
+        assert not {"cib", "upper_v", "upper_l", "lower_vl", "skl"} & set(entry)
+        assert entry["cib/loss"] == pytest.approx(0.01 * terms, rel=1e-4)
         assert entry["cib/gradient_ratio"] > 0
 
     results = toy.predict(tmp_path, "--bias-weights", tmp_path / "bias.json")
@@ -194,7 +195,7 @@ def test_two_processes_killed_in_a_checkpoint_resume_to_one_processs_weights(toy
     assert signal.SIGKILL.name in killed.stderr
     assert resumed.returncode == 0 and "resuming from checkpoint-2" in resumed.stderr, resumed.stderr
     one, two = toy.train(tmp_path / "one", *options), json.loads((tmp_path / "two" / "log.json").read_text())
-    for term in "loss", "lower_vl", "grad_norm":
+    for term in "loss", "cib/lower_vl", "grad_norm":
         assert [entry[term] for entry in two] == pytest.approx([entry[term] for entry in one], rel=1e-3, abs=1e-5)
 
 
@@ -249,8 +250,16 @@ def test_the_rate_can_be_halved_after_given_epochs(toy, tmp_path):
 def test_options_reach_the_losses(toy, tmp_path):
     cib = ["--cib", "--tap", "final", "--density", "learned", "--logvar-range", -2, 2, "--terms", "compression"]
     entry = toy.train(tmp_path, *cib, "--dvqa", "--no-vision-branch", "--no-image-negatives", "--epochs", 1)[0]
-    assert entry["skl"] == 0 and entry["upper_v"] != 0
+    assert entry["cib/skl"] == 0 and entry["cib/upper_v"] != 0
     assert {"question", "negative_question"} <= set(entry) and not {"vision", "negative_image"} & set(entry)
+
+
+@pytest.mark.parametrize(("flags", "queue"), [([], 64), (["--queue", 0], 0), (["--batch-size", 18], 0)])
+def test_a_classifier_keeps_the_papers_loss_and_gets_a_queue_for_small_batches(toy, tmp_path, flags, queue):
+    toy.train(tmp_path, "--cib", "--epochs", 1, "--estimator-lr", 0.03, *flags)
+    used = json.loads((tmp_path / "run.json").read_text())["cib"]
+    paper = {"tap": "embedding", "beta": 1e-4, "normalize": False, "detach_text": False}
+    assert used | paper | {"queue": queue, "estimator_lr": 0.03} == used
 
 
 def test_the_defaults_are_the_papers(monkeypatch, toy):

@@ -31,8 +31,8 @@ def usual(settings: Settings, kind: Kind, betas: Sequence[float], *, everything:
     if kind != "generative" and (everything or settings.dvqa):
         recipes["prior-correction"] = {"prior_correction": 1.0}
     if everything or settings.cib or betas:
-        tried = betas or ([settings.beta] if settings.beta is not None else [1e-4 if older else None, 1e-2])
-        own = [{"cib": True} if beta is None else {"cib": True, "beta": beta} for beta in tried]
+        tried = betas or ((1e-4 if older else None, 1e-2) if settings.beta is None else (settings.beta,))
+        own: list[dict] = [{"cib": True} if beta is None else {"cib": True, "beta": beta} for beta in tried]
         labels = ("default" if beta is None else f"{beta:g}".replace("+", "") for beta in tried)
         recipes |= {f"cib-{label}": recipe for label, recipe in zip(labels, own, strict=True)}
         if not betas:

@@ -88,6 +88,7 @@ class Attention(Loading, Data, _OfRuns):
     def draw(self, plots: Any, scratch: Path) -> Any:
         from cibext.vqa._features.pictures import Pictures
         from cibext.vqa._training.predict import Predictor
+        from cibext.vqa._training.vlm import kind_of
 
         questions = read_split(self, "all" if self.ids else "test")[0]
         if absent := set(self.ids) - {str(question.question_id) for question in questions}:
@@ -98,6 +99,8 @@ class Attention(Loading, Data, _OfRuns):
         folder, rows, removal = Pictures(self.images, questions, scratch), {}, self.weights == "removal"
         pictures = list(map(folder.read, folder._index.of(questions)))
         for name, run in named(self.model).items():
+            if kind_of(str(run)) == "pixels":
+                raise ValueError(f"{run} reads pixels, so it has no regions to draw")
             predictor = Predictor(run, questions, self, scratch)
             weights, answers = predictor.dependence() if removal else predictor.attention(), predictor.answers()
             boxes = [predictor.images[picture_name(question)].boxes for question in questions]

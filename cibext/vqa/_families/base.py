@@ -13,8 +13,6 @@ from torch.nn.functional import pad
 from cibext._adapters import Adapter, watching
 
 Inputs = dict[str, Tensor]
-
-
 Config = dict[str, Any]
 
 
@@ -90,7 +88,7 @@ class Classifier:
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
         """A weight for each region: softmax(Z·Xᵀ/√d) over the embedded regions X (the CIB paper's section 3.5).
 
-        No layer or loss compares Z with X, so this need not find the regions that the answer uses. `dependence` does.
+        No layer or loss compares Z with X, so this need not find the regions that the answer uses.
         """
         with watching(model, adapter.taps["embedding"]) as hooks:
             joint = adapter.run(model, batch).joint
@@ -101,20 +99,6 @@ class Classifier:
         if mask is not None:
             scores = scores.masked_fill(mask == 0, -math.inf)
         return scores[:, int(self.whole_image_first) :].softmax(1)
-
-    def dependence(self, model: nn.Module, adapter: Adapter, x: Padded) -> Tensor:
-        """[B, K]: the probability that moves between answers when region k is left out, ½ Σ_a |p(a) − p(a | no k)|.
-
-        p is the softmax of the scores. This takes K + 1 passes.
-        """
-
-        def probabilities(x: Padded) -> Tensor:
-            # In float32 a confident answer's probability rounds to 1.
-            return adapter.run(model, self.inputs(x)).scores.cpu().double().softmax(1)
-
-        whole = probabilities(x)
-        moved = [(probabilities(x.without(k)) - whole).abs().sum(1) / 2 for k in range(x.features.shape[1])]
-        return torch.stack(moved, 1)
 
 
 # From rows of the batch, the tokens generated so far for each and the next token's scores, to new scores.
@@ -132,7 +116,6 @@ class Generator:
     name: str  # in a run's folder
     model_class: str  # in transformers
     prompt = "{question}"
-    feature_field = None  # it reads pixels
 
     def load_class(self) -> Any:
         return getattr(importlib.import_module("transformers"), self.model_class)
@@ -145,15 +128,10 @@ class Generator:
         raise NotImplementedError
 
     def fit_images(self, processor: Any, config: Any, size: int | None) -> None:
-        """Sets the processor for pictures of at most `size` pixels a side, where it would otherwise enlarge them."""
+        """Sets the processor for images of at most `size` pixels a side, where it would otherwise enlarge them."""
 
     def batch(
-        self,
-        processor: Any,
-        config: Any,
-        pictures: Sequence[Any],
-        prompts: Sequence[str],
-        answers: Sequence[str] | None,
+        self, processor: Any, config: Any, images: Sequence[Any], prompts: Sequence[str], answers: Sequence[str] | None
     ) -> Inputs:
         """The model's arguments: for training, with labels on the answers alone, or else for `answer`."""
         raise NotImplementedError

@@ -24,26 +24,17 @@ class BlipGenerator(Generator):
         return ["text_encoder", "text_decoder.bert"]
 
     def fit_images(self, processor: Any, config: Any, size: int | None) -> None:
-        if size and size % config.vision_config.patch_size:
-            raise ValueError(
-                f"this model's image size must be a multiple of {config.vision_config.patch_size}, not {size}"
-            )
+        if size and size % (step := config.vision_config.patch_size):
+            raise ValueError(f"this model's image size must be a multiple of {step}, not {size}")
         if size:
             processor.image_processor.size = {"height": size, "width": size}
 
     def batch(
-        self,
-        processor: Any,
-        config: Any,
-        pictures: Sequence[Any],
-        prompts: Sequence[str],
-        answers: Sequence[str] | None,
+        self, processor: Any, config: Any, images: Sequence[Any], prompts: Sequence[str], answers: Sequence[str] | None
     ) -> Inputs:
         tokenize = partial(processor.tokenizer, padding=True, padding_side="right", return_tensors="pt")
-        asked, pixels = (
-            tokenize(list(prompts)),
-            processor.image_processor(list(pictures), return_tensors="pt")["pixel_values"],
-        )
+        asked = tokenize(list(prompts))
+        pixels = processor.image_processor(list(images), return_tensors="pt")["pixel_values"]
         inputs = {"input_ids": asked["input_ids"], "attention_mask": asked["attention_mask"], "pixel_values": pixels}
         if pixels.shape[-1] != config.vision_config.image_size:
             inputs["interpolate_pos_encoding"] = torch.tensor(True)
@@ -65,9 +56,8 @@ class BlipGenerator(Generator):
         """The model's own `generate` lets the answer attend to the question's padding."""
         core: Any = unwrap(model)
         text, mask = core.config.text_config, batch["attention_mask"]
-        image = core.vision_model(batch["pixel_values"], interpolate_pos_encoding="interpolate_pos_encoding" in batch)[
-            0
-        ]
+        resized = "interpolate_pos_encoding" in batch
+        image = core.vision_model(batch["pixel_values"], interpolate_pos_encoding=resized)[0]
         asked = core.text_encoder(batch["input_ids"], mask, encoder_hidden_states=image)[0]
         answers = [""] * len(mask)
         for length in mask.sum(1).unique().tolist():

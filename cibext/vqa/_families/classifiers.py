@@ -10,7 +10,6 @@ from cibext._adapters import Adapter
 from cibext.vqa._families.base import Classifier, Config, Inputs, Padded
 
 _OWN_MODELS = "cibext.backbones.models"
-_NO_REGIONS = "ViLT has no regions to draw: it samples its patches at random"
 
 
 class LxmertClassifier(Classifier):
@@ -56,18 +55,8 @@ class ViltClassifier(Classifier):
     feature_field = None
 
     def inputs(self, x: Padded) -> Inputs:
-        return {
-            "input_ids": x.ids,
-            "attention_mask": x.text_mask,
-            "pixel_values": x.features,
-            "pixel_mask": x.visual_mask,
-        }
-
-    def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
-        raise ValueError(_NO_REGIONS)
-
-    def dependence(self, model: nn.Module, adapter: Adapter, x: Padded) -> Tensor:
-        raise ValueError(_NO_REGIONS)
+        visual = {"pixel_values": x.features, "pixel_mask": x.visual_mask}
+        return {"input_ids": x.ids, "attention_mask": x.text_mask, **visual}
 
 
 class UniterClassifier(Classifier):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from cibext._adapters import DecoderAdapter
 from cibext._torch import IGNORED
@@ -18,8 +19,6 @@ class DecoderGenerator(Generator):
     prompt = "{question}\nAnswer the question using a single word or phrase."
 
     def takes(self, config: Config) -> bool:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-
         return config.get("model_type") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
     def language_parts(self, model: Any) -> list[str]:
@@ -29,7 +28,7 @@ class DecoderGenerator(Generator):
         images = processor.image_processor
         if not hasattr(images, "max_image_size") or not hasattr(config, "scale_factor"):
             return
-        # Idefics3 and SmolVLM would enlarge every picture to seventeen tiles.
+        # Idefics3 and SmolVLM would enlarge every image to seventeen tiles.
         tile, step = images.max_image_size["longest_edge"], config.vision_config.patch_size * config.scale_factor
         size = size or tile
         if size % step:
@@ -39,18 +38,13 @@ class DecoderGenerator(Generator):
             images.max_image_size, processor.image_seq_len = {"longest_edge": size}, (size // step) ** 2
 
     def batch(
-        self,
-        processor: Any,
-        config: Any,
-        pictures: Sequence[Any],
-        prompts: Sequence[str],
-        answers: Sequence[str] | None,
+        self, processor: Any, config: Any, images: Sequence[Any], prompts: Sequence[str], answers: Sequence[str] | None
     ) -> Inputs:
         tokenizer, texts = processor.tokenizer, [_render(processor, prompt) for prompt in prompts]
         has_start = tokenizer.bos_token is not None and texts[0].startswith(tokenizer.bos_token)
         batch = processor(
             text=texts,
-            images=[[picture] for picture in pictures] if processor.chat_template else list(pictures),
+            images=[[image] for image in images] if processor.chat_template else list(images),
             padding=True,
             padding_side="left" if answers is None else "right",
             return_tensors="pt",
@@ -97,9 +91,8 @@ def _render(processor: Any, prompt: str, answer: str | None = None) -> str:
 def _answer_ids(processor: Any, prompt: str, answer: str) -> list[int]:
     """What the model should generate: the answer as the template writes it, up to the token that ends its turn."""
     tokenizer, start, whole = processor.tokenizer, _render(processor, prompt), _render(processor, prompt, answer)
-    ids = tokenizer(whole[len(start) :].rstrip() if whole.startswith(start) else answer, add_special_tokens=False)[
-        "input_ids"
-    ]
+    written = whole[len(start) :].rstrip() if whole.startswith(start) else answer
+    ids = tokenizer(written, add_special_tokens=False)["input_ids"]
     ends_turn = bool(ids) and ids[-1] in tokenizer.added_tokens_decoder and ids[-1] != tokenizer.unk_token_id
     return ids if ends_turn else [*ids, tokenizer.eos_token_id]
 

@@ -116,10 +116,17 @@ class Predictor:
         return self._each(lambda batch: self._family.attention(self._model, self._adapter, batch))
 
     def dependence(self) -> list[list[float]]:
-        """For each region, the answer probability that moves when it is left out."""
-        return self._each(
-            lambda x: self._family.dependence(self._model, self._adapter, Padded(**x)), self._batcher.padded
-        )
+        """For each region k, the probability that moves when it is left out: ½ Σ_a |p(a) − p(a | no k)|."""
+
+        def probabilities(x: Padded) -> Tensor:  # in float32, a confident answer's would round to 1
+            return self._adapter.run(self._model, self._family.inputs(x)).scores.cpu().double().softmax(1)
+
+        def moved(fields: Inputs) -> Tensor:
+            whole = probabilities(x := Padded(**fields))
+            parts = [(probabilities(x.without(k)) - whole).abs().sum(1) / 2 for k in range(x.features.shape[1])]
+            return torch.stack(parts, 1)
+
+        return self._each(moved, self._batcher.padded)
 
     def detection_weights(self) -> dict[str, list[float]]:
         """b_q under "question" and b_v under "vision", for the branches that the run had."""

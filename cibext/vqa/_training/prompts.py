@@ -23,7 +23,7 @@ from cibext.vqa._training import sharing, vlm
 from cibext.vqa._training.augment import Augmenter, Draw
 from cibext.vqa._training.batches import numbered
 from cibext.vqa._training.targets import best_answer
-from cibext.vqa._training.tower import Tower, TowerCache, find_tower
+from cibext.vqa._training.tower import TowerCache, find_tower
 
 _LONGEST_ANSWER = 500  # tokens
 
@@ -133,9 +133,8 @@ class Answerer(Term):
     def __init__(self, model: Any, prompter: Prompter) -> None:
         self.model, self._prompter = model, prompter
         self._cache: TowerCache | None = None
-        self.tower: Tower = find_tower(
-            unwrap(model), vlm.language_parts(prompter.family, model), self._showing(prompter.positions[:1])
-        )
+        language = vlm.language_parts(prompter.family, model)
+        self.tower = find_tower(unwrap(model), language, self._showing(prompter.positions[:1]))
 
     def reuse_encodings(self, digests: Mapping[int, str], folder: Path | None, precision: str) -> bool:
         """`digests` are of the images, by position. Any model with this tower can share the encodings in `folder`."""

@@ -34,9 +34,7 @@ def _replaced(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Itera
     """Each block calls `forward(its index, its own forward, its input, *rest)` instead."""
 
     def call(index: int, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = next(
-            value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.is_floating_point()
-        )
+        given = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point())
         return forward(index, partial(own, *args, **kwargs), given)
 
     for index, block in enumerate(blocks):

@@ -148,9 +148,8 @@ class _Checkpoints(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_log |= control.should_save  # so that a resumed run's log has no gap
         if control.should_log and not all(p.isfinite().all() for p in self._model.parameters() if p.requires_grad):
-            raise SettingError(
-                f"the weights became NaN or infinite by step {state.global_step}", "lower {lr} or {beta}"
-            )
+            fault = f"the weights became NaN or infinite by step {state.global_step}"
+            raise SettingError(fault, "lower {lr} or {beta}")
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:

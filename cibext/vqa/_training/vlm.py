@@ -42,7 +42,7 @@ def _base_of(source: str) -> str:
 def family_of(source: str | None, backbone: str | None = None) -> Classifier | Generator:
     """Of a run, a hub name or any folder; or else the classifier called `backbone`."""
     if source is not None and (run := run_around(Path(source))) is not None:
-        return {family.name: family for family in (*CLASSIFIERS.values(), *GENERATORS)}[run.description()["backbone"]]
+        return (CLASSIFIERS | {family.name: family for family in GENERATORS})[run.description()["backbone"]]
     config = models.pretrained_config(source and _base_of(source))
     generator = next((family for family in GENERATORS if family.takes(config)), None)
     return generator or models.choose_family(backbone, config)
