@@ -15,6 +15,8 @@ from typing import Any
 
 from _study_data import make_parts, make_wordings, run
 
+from cibext.vqa._config import best_precision
+
 SWEEP = (
     "--model HuggingFaceTB/SmolVLM-256M-Instruct --image-size 256 --prompt {question} --max-new-tokens 12 --epochs 2 "
     "--lr 1e-3 --log-steps 15 --save-steps 50 --seeds 3"
@@ -24,7 +26,8 @@ CANDIDATES = {
     "split-words": "--split-words 0.25",
     "two-views": "--split-words 0.25 --consistency 0",  # augmentation alone, at the compute of the next
     "consistency": "--split-words 0.25 --consistency 3",
-    "cib": "--cib --beta 1e-4 --tap final --queue 64 --critic dot --lower infonce --estimator-lr 1e-3",
+    "cib": "--cib --beta 1e-4 --tap final --normalize --no-detach-text --queue 64 --critic dot --lower infonce "
+    "--estimator-lr 1e-3",
     "dvqa": "--dvqa",
 }
 CORRECTIONS = {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.5, 0.7, 1)}  # of the plain runs
@@ -32,8 +35,6 @@ TESTED = *CANDIDATES, "prior-0.7"  # the weakest correction that gained 5 points
 
 
 def sweep_flags() -> list[str]:
-    from cibext.vqa._config import best_precision
-
     candidates = [f"--candidate={name}={flags}" for name, flags in (CANDIDATES | CORRECTIONS).items()]
     return [*SWEEP.split(), "--probes", *PROBES, "--predict-precision", best_precision(), *candidates]
 
