@@ -43,7 +43,7 @@ def _load(source: Path) -> tuple[dict[str, Any], nn.Module, Any]:
     if not (folder.path / "tokenizer_config.json").exists():
         raise ValueError(f"{folder.path} has no tokenizer yet: repeat its `cibext train` command")
     model, weights = CLASSIFIERS[run["backbone"]].build(run["config"]), models.read_weights(path)
-    if not is_run(source):  # a checkpoint has D-VQA's and CIB's weights too
+    if not is_run(source):  # a checkpoint has D-VQA's weights too, and up to version 2 CIB's
         own = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
         weights = {key: value for key, value in own.items() if not key.startswith("cib.")}
     models.load_weights(model, weights, path)
@@ -116,10 +116,17 @@ class Predictor:
         return self._each(lambda batch: self._family.attention(self._model, self._adapter, batch))
 
     def dependence(self) -> list[list[float]]:
-        """For each region, the answer probability that moves when it is left out."""
-        return self._each(
-            lambda x: self._family.dependence(self._model, self._adapter, Padded(**x)), self._batcher.padded
-        )
+        """For each region k, the probability that moves when it is left out: ½ Σ_a |p(a) − p(a | no k)|."""
+
+        def probabilities(x: Padded) -> Tensor:  # in float32, a confident answer's would round to 1
+            return self._adapter.run(self._model, self._family.inputs(x)).scores.cpu().double().softmax(1)
+
+        def moved(fields: Inputs) -> Tensor:
+            whole = probabilities(x := Padded(**fields))
+            parts = [(probabilities(x.without(k)) - whole).abs().sum(1) / 2 for k in range(x.features.shape[1])]
+            return torch.stack(parts, 1)
+
+        return self._each(moved, self._batcher.padded)
 
     def detection_weights(self) -> dict[str, list[float]]:
         """b_q under "question" and b_v under "vision", for the branches that the run had."""
