@@ -87,7 +87,7 @@ docs: .venv/.built
 
 bench: .venv/.built
 	$(BIN)/python -m pytest -q benchmarks --results "$(RESULTS)"
-	$(BIN)/python -m benchmarks.report "$(RESULTS)"
+	$(BIN)/python -m benchmarks.report $(if $(filter benchmarks/results,$(RESULTS)),,"$(RESULTS)")
 
 bench-critics: .venv/.built
 	$(BIN)/python -m benchmarks.critics "$(RESULTS)"

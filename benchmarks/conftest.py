@@ -20,6 +20,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.addoption("--results", type=Path, default=Path(__file__).parent / "results", help="folder for the results")
     parser.addoption("--time-limit", type=float, default=float("inf"), help="start no case after so many seconds")
+    parser.addoption("--warm-up", action="store_true", help="only compile the baselines, and time nothing")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    items[:] = [item for item in items if item.name.startswith("test_warm_up") == config.getoption("warm_up")]
 
 
 @pytest.fixture(scope="session")

@@ -1,20 +1,29 @@
 #!/usr/bin/env bash
-# Builds for the GPU, tests, sanitises and benchmarks, offline and within 8 minutes, with the Python that it is given.
-# Usage: gpu_check.sh RESULTS_FOLDER. DEVICE=cpu rehearses every step that needs no GPU.
-# It writes two files there: the benchmark results, and gpu-check.log with every step's output.
+# Builds for this machine's GPU, tests, sanitises and benchmarks, offline and with the Python that it is given.
+# Usage: gpu_check.sh RESULTS_FOLDER. It writes the benchmark results there, and gpu-check.log with every step's output.
+#   STEPS       any of "tests sanitizers benchmarks"; all by default
+#   TIME_LIMIT  seconds after which a step that is still running fails
+#   DEVICE=cpu  rehearses every step that needs no GPU
 set -uo pipefail
+steps=${STEPS:-tests sanitizers benchmarks}
+for name in $steps; do
+  [[ $name =~ ^(tests|sanitizers|benchmarks)$ ]] || { echo "STEPS takes tests, sanitizers and benchmarks, not $name" >&2; exit 2; }
+done
 mkdir -p "$1" || exit
 results=$(realpath "$1")
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3} device=${DEVICE:-cuda} limit=${TIME_LIMIT:-470} build=build/gpu-check
+python=${PYTHON:-python3} device=${DEVICE:-cuda} limit=${TIME_LIMIT:-3600} build=build/gpu-check cores=$(nproc)
 logs=$build/logs
 rm -rf "$logs" && mkdir -p "$logs" || exit
 export PATH="$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$PATH"
+export CIBEXT_NATIVE=1 TORCHINDUCTOR_CACHE_DIR=$PWD/$build/inductor PYTHONUNBUFFERED=1
 
-# step NAME SECONDS COMMAND...: runs until the check is SECONDS old, and notes the outcome.
+wanted() { [[ " $steps " == *" $1 "* ]]; }
+
+# step NAME COMMAND...: runs it within the time limit, and notes the outcome.
 step() {
-  local name=$1 left=$(($2 - SECONDS)) outcome
-  shift 2
+  local name=$1 left=$((limit - SECONDS)) outcome
+  shift
   timeout --kill-after 3 $((left > 0 ? left : 1)) "$@" >"$logs/$name.log" 2>&1
   case $? in
     0) outcome=passed ;;
@@ -28,37 +37,48 @@ step() {
 : >"$results/gpu-check.log"
 trap 'tail -v -n +1 "$logs/summary.log" | tee -a "$results/gpu-check.log"' EXIT
 
-if [ "$device" = cuda ]; then
-  step gpu $limit "$python" -c 'import torch; print(*torch.cuda.get_device_capability(), sep=".")' || exit
-  export TORCH_CUDA_ARCH_LIST=$(tail -n 1 "$logs/gpu.log") CIBEXT_CUDA=1
-fi
-step configure $limit cmake -S . -B $build -G Ninja -DPython_EXECUTABLE="$(command -v "$python")" || exit
-step build $limit cmake --build $build || exit
-step install $limit cmake --install $build --prefix . || exit
+# Without a list of architectures, the build takes those of the visible cards.
+unset TORCH_CUDA_ARCH_LIST
+[ "$device" = cpu ] || step gpu "$python" -c 'import torch; print(torch.cuda.get_device_name())' &
+step configure cmake -S . -B $build -G Ninja -DPython_EXECUTABLE="$(command -v "$python")" \
+  -DCIBEXT_CUDA="$([ "$device" = cpu ] && echo 0 || echo 1)" || exit
+wait $! || exit
+step build cmake --build $build || exit
+step install cmake --install $build --prefix . || exit
 
-# None of these is timed, so they share the machine.
-pytest=(env OMP_NUM_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
-only=$([ "$device" = cuda ] && echo "cuda or test_gpu" || echo "cpu or baseline")
-small="(random_shapes or several_tiles or recomputing or padding or views or few_real or empty or packed or largest"
-small+=" or aligned or test_scores)"
-step doctor $((limit / 2)) "$python" -m cibext doctor &
-step tests $((limit / 2)) "${pytest[@]}" python_tests/ops -k "($only) and not test_torch" &
-step autograd $((limit / 2)) "${pytest[@]}" python_tests/ops python_tests/nn/test_one_node.py \
-  -k "($only) and (test_torch or test_one_node)" &
-step training $((limit / 2)) "${pytest[@]}" python_tests/test_training_steps.py \
-  python_tests/test_torch_internals.py -k "$device or test_torch_internals" &
-for tool in memcheck racecheck; do
+# None of these is timed, so they share the machine. Each takes a quarter of the cores.
+pytest=(env OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
+quarter=(-n $((cores < 8 ? 0 : cores > 32 ? 8 : cores / 4)))
+if wanted tests; then
+  only=$([ "$device" = cuda ] && echo "cuda or test_gpu" || echo "cpu or avx or baseline")
+  step doctor env OMP_NUM_THREADS=1 "$python" -m cibext doctor &
+  step tests "${pytest[@]}" "${quarter[@]}" python_tests/ops python_tests/nn/test_one_node.py -k "$only" &
+  step training "${pytest[@]}" python_tests/test_training_steps.py python_tests/test_torch_internals.py \
+    python_tests/test_bench.py -k "$device or test_torch_internals" &
+fi
+small="random_shapes or several_tiles or recomputing or padding or views or few_real or empty or packed or largest"
+small+=" or aligned or test_scores"
+for tool in $(wanted sanitizers && echo memcheck racecheck synccheck initcheck); do
   if [ "$device" = cuda ] && command -v compute-sanitizer >/dev/null; then
-    # Without the caching allocator, each tensor has its own bounds. Only this package's kernels are checked.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool $((limit * 6 / 10)) compute-sanitizer --tool $tool --error-exitcode 1 \
-      --target-processes all --kernel-name kns=cib "${pytest[@]}" python_tests/ops -k "cuda and $small" &
+    # Without the caching allocator, each tensor has its own bounds. Only this package's kernels are checked, except
+    # by initcheck, which must see what torch's kernels write.
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool compute-sanitizer --tool $tool --error-exitcode 1 \
+      $([ $tool = initcheck ] || echo --kernel-name kns=cib) \
+      "${pytest[@]}" python_tests/ops -k "cuda and ($small) and not compiled or decoder_recipe" &
   else
     echo "$tool: not run, it needs a GPU and compute-sanitizer" | tee -a "$logs/summary.log"
   fi
 done
+if wanted benchmarks && [ "$cores" -ge 8 ]; then
+  step warm-up "${pytest[@]}" -n $((cores > 16 ? 12 : cores * 3 / 4)) benchmarks --device "$device" --warm-up &
+fi
 wait
 
-step benchmarks $((limit - 15)) "$python" -m pytest -q -p no:cacheprovider benchmarks --device "$device" \
-  --results "$results" --time-limit $((limit - SECONDS - 75))
-step report $limit "$python" -m benchmarks.report "$results" && cat "$logs/report.log"
+if wanted benchmarks; then
+  # The compiler chose among its kernels by timing them on a busy card. It must choose again.
+  find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete 2>/dev/null
+  step benchmarks "$python" -m pytest -q -p no:cacheprovider benchmarks --device "$device" --results "$results" \
+    --time-limit $((limit - SECONDS - 30))
+  step report "$python" -m benchmarks.report "$results" && cat "$logs/report.log"
+fi
 ! grep -q FAILED "$logs/summary.log"

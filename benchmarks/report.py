@@ -1,6 +1,7 @@
 """Turns results files into tables and a plot: python -m benchmarks.report [FOLDER].
 
-The tables are always printed, with the targets. The README and the manual are rewritten only from benchmarks/results.
+It prints the tables and the targets. Without a folder, it reads benchmarks/results and rewrites the README and the
+manual too.
 """
 
 import json
@@ -24,9 +25,15 @@ MANUAL = RESULTS.parents[1] / "docs" / "benchmarks.md"
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
-def _ratio(report: dict[str, Any], baseline: str, ours: str = "cibext") -> str:
-    ratio = speed_up(report, baseline, ours) if ours in report["contenders"] else None
+def _ratio(report: dict[str, Any], baseline: str) -> str:
+    ratio = speed_up(report, baseline)
     return report["contenders"].get(baseline, "–") if ratio is None else f"{number(ratio)}×"
+
+
+def _captured(report: dict[str, Any]) -> list[str]:
+    """cibext's time as a CUDA graph, and its speed-up over the compiled baseline's graph."""
+    ours = report["contenders"].get("cibext+graph")
+    return [number(1e3 * ours["median"]) if ours else "–", _ratio(report, "compile+graph")]
 
 
 def table(reports: list[dict[str, Any]]) -> str:
@@ -38,10 +45,7 @@ def table(reports: list[dict[str, Any]]) -> str:
     for report in reports:
         case, results = Case(**report["case"]), report["contenders"]
         row = [case.op, case.shape, case.variant, number(1e3 * median(report)), number(1e3 * report["floor"])]
-        row += [_ratio(report, name) for name in BASELINES]
-        if graphs:
-            row.append(number(1e3 * results["cibext+graph"]["median"]) if "cibext+graph" in results else "–")
-            row.append(_ratio(report, "compile+graph", "cibext+graph"))
+        row += [_ratio(report, name) for name in BASELINES] + _captured(report) * graphs
         peaks = [results.get(name) for name in ("cibext", "eager", "compile")]
         rows.append([*row, " / ".join(memory(x["peak_bytes"]) if isinstance(x, dict) else "–" for x in peaks)])
     return markdown(header, rows)
@@ -61,12 +65,11 @@ def _host_rows(document: dict[str, Any]) -> Iterator[tuple[str, float, str]]:
 
 def _notes(document: dict[str, Any]) -> Iterator[str]:
     reports = by_case(document)
-    pairs = [("compile", "cibext"), ("compile+graph", "cibext+graph")]
     losses = [
         f"{case}, {name} ({ratio:.2f}×)"
         for case, report in reports.items()
-        for name, ours in pairs
-        if (ratio := speed_up(report, name, ours)) is not None and ratio < 1
+        for name in ("compile", "compile+graph")
+        if (ratio := speed_up(report, name)) is not None and ratio < 1
     ]
     yield f"- Cases measured: {len(reports)}. Lost to `torch.compile`: {'; '.join(losses) or 'none'}."
     if DECODER in reports and (peak := copies(reports[DECODER])) is not None:
@@ -103,17 +106,19 @@ def section(document: dict[str, Any]) -> str:
 def headlines(document: dict[str, Any]) -> str:
     about, reports = document["machine"], by_case(document)
     where = f"{_name(about)}, {about['threads']} threads" if about["device"] == "cpu" else about["hardware"]
+    graphs = about["device"] == "cuda"
+    header = ["ms", "vs eager", "vs `torch.compile`", *["CUDA graph, ms", "vs compile's graph"] * graphs]
     rows = [
-        f"| {where}, torch {about['torch'].partition('+')[0]} | ms | vs eager | vs `torch.compile` |",
-        "|---" * 4 + "|",
+        f"| {where}, torch {about['torch'].partition('+')[0]} | {' | '.join(header)} |",
+        "|---" * (1 + len(header)) + "|",
     ]
     for case, label in HEADLINES.items():
         if case in reports:
             ratios = [speed_up(reports[case], name) for name in ("eager", "compile")]
             cells = [number(1e3 * median(reports[case])), *[f"{number(x)}×" if x else "–" for x in ratios]]
-            rows.append(f"| {label} | {' | '.join(cells)} |")
+            rows.append(f"| {label} | {' | '.join(cells + _captured(reports[case]) * graphs)} |")
     for name, seconds, ratio in _host_rows(document):
-        if name != "torch.sum":
+        if name != "torch.sum" and not graphs:  # on a GPU, most of the rows above time the host
             label = "the default loss" if name == "loss" else f"`{name}`"
             rows.append(f"| Host cost of {label}, on tiny tensors | {1e3 * seconds:.3f} | {ratio} | – |")
     return "\n".join(rows)
@@ -125,9 +130,10 @@ def plot(documents: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(10 * len(documents), 11), layout="constrained")
     for axes, document in zip(figure.subplots(1, len(documents), squeeze=False)[0], documents, strict=True):
         reports = sorted(document["results"], key=lambda report: report["case"]["op"], reverse=True)
-        for name, marker in (("eager", "s"), ("compile", "o")):
+        for name, marker in (("eager", "s"), ("compile", "o"), ("compile+graph", "^")):
             ratios = [speed_up(report, name) or float("nan") for report in reports]
-            axes.plot(ratios, [str(Case(**report["case"])) for report in reports], marker, label=f"over {name}")
+            if any(name in report["contenders"] for report in reports):
+                axes.plot(ratios, [str(Case(**report["case"])) for report in reports], marker, label=f"over {name}")
         axes.axvline(1, color="black", linewidth=1)
         axes.set(xscale="log", xlabel="speed-up, forward plus backward", title=_name(document["machine"]))
         axes.xaxis.set_major_formatter("{x:g}×")
@@ -167,17 +173,17 @@ def pages(documents: list[dict[str, Any]]) -> dict[Path, str]:
     }
 
 
-def main(folder: Path) -> None:
-    documents = load(folder)
+def main(folder: Path | None) -> None:
+    documents = load(folder or RESULTS)
     if not documents:
         sys.exit(f"no results files in {folder}")
     for document in documents:
         print(section(document), "\n".join(verdicts(document)), sep="\n\n", end="\n\n")
-    if folder.resolve() == RESULTS:
+    if folder is None:
         for page, text in pages(documents).items():
             page.write_text(text, encoding="utf-8")
         plot(newest(documents), MANUAL.parent / "images" / "speed.png")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if len(sys.argv) > 1 else RESULTS)
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else None)

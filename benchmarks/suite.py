@@ -14,6 +14,11 @@ SHALLOW_DECODER = replace(DECODER, critic_embed=False)
 VARYING_DECODER = replace(DECODER, batch=4, varying=True)
 QUEUED_DECODER = replace(SHALLOW_DECODER, batch=1, varying=True, queue=64)
 LONG_DECODER = replace(DECODER, batch=1, tokens=8121, terms="no_lower")  # 8,192 tokens, and the token kernels alone
+RECIPE = replace(DECODER, batch=1, dim=576, queue=64)  # the README's example, on SmolVLM-256M
+_DECODERS = [
+    replace(DECODER, batch=batch, dim=dim) for batch, dim in ((1, 576), (8, 576), (2, 2048), (1, 4096), (8, 4096))
+]
+_LONG_DECODERS = replace(LONG_DECODER, batch=4)
 # So small that only the host's work is timed. The critic's rows are samples, so it has no length to vary.
 HOST_CASES = [
     Case(op, batch=2, tokens=5, words=2, dim=16, hidden=16, varying=op != "nwj") for op in ("club", "nwj", "loss")
@@ -23,6 +28,7 @@ MEMORY_BOUND = [*[replace(case, batch=64) for case in _LARGE], *_LARGE, DECODER]
 
 # The most telling come first, because a run with a time limit may not reach the end.
 CASES = [
+    RECIPE,
     LONG_DECODER,
     _USUAL[0],
     Case("score_bound", batch=4096, lower="infonce"),
@@ -31,6 +37,8 @@ CASES = [
     Case("loss", batch=1024, tokens=4, words=4, critic="dot", lower="infonce"),
     VARYING_DECODER,
     SHALLOW_DECODER,
+    *_DECODERS,
+    _LONG_DECODERS,
     *_USUAL[1:],
     Case("loss", varying=True),
     Case("nwj", batch=1024),
@@ -48,6 +56,7 @@ HEADLINES = {
     SHALLOW_DECODER: "The same with `critic_embed=False`",
     VARYING_DECODER: "The first at a batch of 4, with a new length at every step",
     QUEUED_DECODER: "The second at a batch of 1, with `queue=64` and new lengths",
+    RECIPE: "The example above: 1 × 800 × 576, `queue=64`",
     Case("loss"): "The default loss, 64 × (36 + 20) × 768",
     **{Case(op): f"`{op}`, 64 × 36 × 768" for op in ["club", "l1out", "gaussian_skl"]},
     **{Case("nwj", batch=rows): f"`nwj`, {rows:,} rows" for rows in (64, 1024)},
@@ -69,6 +78,6 @@ TARGETS: dict[str, dict[Case, dict[str, float]]] = {
 }
 HOST_TARGET = 2.75  # over eager
 DECODER_COPIES = 1.5  # of the sequence, at most, beside the critic's gradients
-# On a GPU these, whose inputs exceed the cache, should reach this share of the copy bandwidth.
+# On a GPU these, whose inputs exceed the cache, should reach this share of the copy bandwidth in device time.
 STREAMING = dict.fromkeys([Case(op, batch=640) for op in ["club", "gaussian_skl", "gaussian_skl_pairs"]], 0.7)
-STREAMING[LONG_DECODER] = 0.85
+STREAMING[_LONG_DECODERS] = 0.85

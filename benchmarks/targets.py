@@ -16,10 +16,15 @@ def median(report: dict[str, Any]) -> float:
     return report["contenders"]["cibext"]["median"]
 
 
+def device_time(report: dict[str, Any]) -> float:
+    """Without the host's work, where the case was captured as a CUDA graph."""
+    return report["contenders"].get("cibext+graph", report["contenders"]["cibext"])["median"]
+
+
 def copies(report: dict[str, Any]) -> float | None:
     """Peak memory, without the critic's gradients, in units of the input."""
     case, peak = Case(**report["case"]), report["contenders"]["cibext"]["peak_bytes"]
-    return None if peak is None else (peak - case.weight_bytes) / case.input_bytes
+    return None if peak is None else (peak - 4 * case.weights) / case.input_bytes
 
 
 def _line(what: str, value: float | None, target: float, *, at_most: bool = False) -> str:
@@ -41,7 +46,7 @@ def verdicts(document: dict[str, Any]) -> Iterator[str]:
     for name, ratio in document.get("bfloat16_over_float32", {}).items():
         yield _line(f"{name}, bfloat16's time over float32's", ratio, 1, at_most=True)
     for case, target in STREAMING.items() if device == "cuda" else ():
-        share = reports[case]["floor"] / median(reports[case]) if case in reports else None
+        share = reports[case]["floor"] / device_time(reports[case]) if case in reports else None
         yield _line(f"{case}, share of the copy bandwidth", share, target)
     step = document.get("lxmert_step_seconds")
     yield _line(

@@ -10,7 +10,7 @@ import torch
 
 import cibext
 from benchmarks.suite import CASES, HOST_CASES, MEMORY_BOUND
-from benchmarks.targets import median
+from benchmarks.targets import device_time
 from cibext._bench import machine
 from cibext._bench.cases import Case
 from cibext._bench.race import Race, make_step
@@ -31,12 +31,18 @@ def test_host_cost(benchmark: Any, results: dict[str, Any], device: torch.device
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+def test_warm_up(device: torch.device, case: Case) -> None:
+    """Fills the compiler's cache. It times nothing, so several processes can share the cases."""
+    Race(case, device, ["compile"])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case: Case) -> None:
-    race = Race(case, device, graphs=case.batch <= 64)
+    race = Race(case, device)
     slow = machine.seconds(race.round, device) > 1
     # pytest-benchmark times cibext; between its rounds, every contender has a turn.
     timed = partial(machine.seconds, race.steps["cibext"], device)
-    benchmark.pedantic(timed, setup=race.round, rounds=5 if slow else 20)
+    benchmark.pedantic(timed, setup=race.round, rounds=5 if slow else 9 if device.type == "cuda" else 20)
     benchmark.extra_info.update(race.report(results["machine"]))
     results["results"].append(race.report(results["machine"]))
 
@@ -45,8 +51,8 @@ def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case:
 def test_bfloat16_against_float32(benchmark: Any, results: dict[str, Any], device: torch.device, case: Case) -> None:
     """In alternating bursts. Two rows of the table are timed minutes apart, so their ratio shows the machine's load."""
     half, single = (Race(replace(case, dtype=dtype), device, []) for dtype in ("bfloat16", "float32"))
-    benchmark.pedantic(half.round, setup=single.round, rounds=30)
-    ratio = median(half.report(results["machine"])) / median(single.report(results["machine"]))
+    benchmark.pedantic(half.round, setup=single.round, rounds=9 if device.type == "cuda" else 30)
+    ratio = device_time(half.report(results["machine"])) / device_time(single.report(results["machine"]))
     results.setdefault("bfloat16_over_float32", {})[f"{case.op} {case.shape}"] = round(ratio, 3)
 
 

@@ -1,6 +1,6 @@
 """The `cibext` command."""
 
-import argparse
+import importlib
 import os
 import signal
 import sys
@@ -10,10 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import cibext
-from cibext._bench import commands as bench_commands
-from cibext.vqa._commands import COMMANDS, flags
-from cibext.vqa._messages import SettingError, printable, say
+from cibext._bench import commands as core
 
 _EXTRA_MODULES = {
     *("accelerate", "bitsandbytes", "datasets", "h5py", "jinja2", "matplotlib", "peft", "PIL", "pyarrow"),
@@ -21,46 +18,50 @@ _EXTRA_MODULES = {
 }
 
 
+def __getattr__(name: str) -> Any:
+    if name != "COMMANDS":  # the toolkit's, which bench and doctor do without
+        raise AttributeError(f"module 'cibext.cli' has no attribute {name!r}")
+    return importlib.import_module("cibext.vqa._commands").COMMANDS
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault in the input is one line and status 2, unless CIBEXT_TRACEBACK is set."""
     if not sys.stderr.isatty():  # the other libraries' bars stay out of a log by themselves
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    words = list(sys.argv[1:] if argv is None else argv)
+    run, tell = (core.run, core.tell) if words[:1] in (["bench"], ["doctor"]) else (_run, _tell)
     try:
         with warnings.catch_warnings(), _unwinding_when_killed():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
-            return _run(argv)
+            warnings.showwarning = lambda message, *_, **__: tell("warning", message)
+            return run(words)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         if os.environ.get("CIBEXT_TRACEBACK", "0") not in ("", "0"):
             raise
         if not isinstance(error, ModuleNotFoundError):
-            _tell("cibext: error", error)
+            tell("cibext: error", error)
         elif (error.name or "").partition(".")[0] in _EXTRA_MODULES:
-            _tell("cibext: error", f'this command needs {error.name}: run pip install ".[vqa]" in the checkout')
+            tell("cibext: error", f'this command needs {error.name}: run pip install ".[vqa]" in the checkout')
         else:
             raise
         return 2
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: list[str]) -> int:
     """This parser only finds the command. Those of the toolkit then read their own flags."""
-    epilog = (
-        "`cibext COMMAND --help` lists a command's flags. bench and doctor come with the core package. The other "
-        'commands are the optional toolkit for visual question answering (VQA), whose packages `pip install ".[vqa]"` '
-        "installs. Set CIBEXT_TRACEBACK=1 to see the traceback of an error."
-    )
-    parser = argparse.ArgumentParser(prog="cibext", description=cibext.__doc__, epilog=epilog)
-    parser.add_argument("--version", action="version", version=f"cibext {cibext.__version__}")
-    levels = {"": parser.add_subparsers(required=True, metavar="command")}
+    from cibext.vqa._commands import COMMANDS, flags
+    from cibext.vqa._messages import say
+
+    parser, commands = core.parser()
+    levels = {"": commands}
     for command, kind in COMMANDS.items():
         family, _, name = command.rpartition(" ")
         if family not in levels:
             plots = levels[""].add_parser(family, help="Draw plots like those of the CIB and D-VQA papers.")
             levels[family] = plots.add_subparsers(required=True, metavar="kind")
         levels[family].add_parser(name, help=kind.__doc__, add_help=False).set_defaults(toolkit=command)
-    bench_commands.register(levels[""])
     args, words = parser.parse_known_args(argv)
     if "toolkit" not in args:
-        return args.run(parser.parse_args(argv)) or 0
+        return core.run(argv)
     settings: Any = flags.parse(COMMANDS[args.toolkit], words, args.toolkit)
     if last_line := settings.run():
         say(last_line, result=True)
@@ -68,6 +69,9 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def _tell(kind: str, fault: object) -> None:
+    from cibext.vqa._commands import flags
+    from cibext.vqa._messages import SettingError, printable
+
     lines = (fault.spelled(flags.flag) if isinstance(fault, SettingError) else str(fault)).strip().split("\n")
     # A loader's worker puts its traceback before the message.
     message = lines[-1].partition(": ")[2] if "DataLoader worker" in lines[0] else " ".join(map(str.strip, lines))

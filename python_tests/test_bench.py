@@ -116,7 +116,7 @@ def test_tf32_is_off_in_the_doctor_and_the_race_and_back_on_afterwards(monkeypat
 
 
 def test_a_captured_step_keeps_its_inputs_alive(monkeypatch):
-    for name in ("Stream", "current_stream", "stream", "CUDAGraph", "graph"):
+    for name in ("CUDAGraph", "graph"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     arguments = Case("club", 2, 3, 2, 4).arguments(CPU)
     captured = weakref.ref(arguments["t"])
@@ -125,6 +125,27 @@ def test_a_captured_step_keeps_its_inputs_alive(monkeypatch):
     gc.collect()
     assert captured() is not None
     assert len(replay()) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("options", [{}, {"batch": 1, "queue": 5}, {"lower": "mine"}, {"varying": True}], ids=str)
+def test_on_cuda_every_case_of_one_length_is_captured_too(options):
+    entered = race.Race(replace(Case("decoder", 4, 6, 4, 16, 8), **options), torch.device("cuda"), ["eager"])
+    entered.round()
+    assert list(entered.steps) == ["cibext", "eager", *["cibext+graph", "eager+graph"] * ("varying" not in options)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_card_for_which_bfloat16_does_not_compile_has_no_compiled_baseline(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    entered = race.Race(Case("club", 2, 4, 2, 8, dtype="bfloat16"), torch.device("cuda"), ["compile"])
+    assert entered.results["compile"] == "not run"
+
+
+def test_a_report_on_a_named_folder_only_prints(monkeypatch):
+    monkeypatch.setattr(report, "pages", None)
+    monkeypatch.setattr(report, "plot", None)
+    report.main(report.RESULTS)
 
 
 def test_the_readme_and_the_manual_show_the_committed_results():
@@ -288,3 +309,13 @@ def test_the_help_has_the_real_defaults_and_ops(capsys):
 def test_the_flags_need_no_torch():
     code = "import sys, cibext._bench.commands; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "status"), [(["doctor"], 0), (["bench", *TINY, "--ops", "nwj"], 0), (["bench", "--ops", "clubs"], 2)]
+)
+def test_doctor_and_bench_need_no_toolkit(words, status):
+    blocked = ["cibext.vqa", "jsonargparse", "matplotlib", "numpy", "transformers", "yaml"]
+    code = f"import sys; sys.modules |= dict.fromkeys({blocked}); from cibext.cli import main; sys.exit(main({words}))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == status

@@ -5,6 +5,7 @@ forms, matrix products and the split critic, with none of the care for cancellat
 """
 
 import math
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -121,17 +122,11 @@ class Eager:
             return matched(scores.diagonal() - scores.logsumexp(1)) + math.log(columns)
         return matched(scores.diagonal() - scores.masked_fill(~mask, -math.inf).logsumexp(1)) + real.sum().log()
 
-    def nwj(self, mask: Tensor | None, **critic: Tensor) -> Tensor:
-        return self.score_bound(self.critic_scores(**critic), "nwj", mask)
+    def _critic_bound(self, bound: str, mask: Tensor | None, **critic: Tensor) -> Tensor:
+        return self.score_bound(self.critic_scores(**critic), bound, mask)
 
-    def infonce(self, mask: Tensor | None, **critic: Tensor) -> Tensor:
-        return self.score_bound(self.critic_scores(**critic), "infonce", mask)
-
-    def mine(self, mask: Tensor | None, **critic: Tensor) -> Tensor:
-        return self.score_bound(self.critic_scores(**critic), "mine", mask)
-
-    def jsd(self, mask: Tensor | None, **critic: Tensor) -> Tensor:
-        return self.score_bound(self.critic_scores(**critic), "jsd", mask)
+    nwj, infonce = partialmethod(_critic_bound, "nwj"), partialmethod(_critic_bound, "infonce")
+    mine, jsd = partialmethod(_critic_bound, "mine"), partialmethod(_critic_bound, "jsd")
 
     def _token_terms(self, t_v: Tensor, t_l: Tensor, mask_v: Any, mask_l: Any) -> tuple[Tensor, Tensor, Tensor]:
         """upper_v + upper_l + skl, and the two means."""

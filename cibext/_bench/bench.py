@@ -12,7 +12,7 @@ import torch
 
 from cibext._bench import machine
 from cibext._bench.cases import CRITICS, LOSS_OPTIONS, OPS, Case
-from cibext._bench.commands import SIZES
+from cibext._bench.commands import SIZES, tell
 from cibext._bench.race import BASELINES, Race, require_room
 from cibext._bench.table import legend, table
 from cibext._bounds import BOUNDS
@@ -95,10 +95,8 @@ def bench(args: argparse.Namespace) -> None:
     if args.plot:
         from cibext._bench import plot
 
-        size = next(
-            (size for size in SIZES if len({getattr(c, size) for c in cases if size in c.fields_of(c.op)}) > 1), ""
-        )
-        if not size:
+        varied = (size for size in SIZES if len({getattr(c, size) for c in cases if size in c.fields_of(c.op)}) > 1)
+        if not (size := next(varied, "")):
             raise ValueError("--plot needs several values of one size, such as --tokens 64 256 1024")
         plot.check(args.plot, cases, size)
 
@@ -112,9 +110,7 @@ def bench(args: argparse.Namespace) -> None:
         reports.append(race.report(ceilings))
         del race
         if any(x["q3"] > 1.5 * x["q1"] for x in reports[-1]["contenders"].values() if isinstance(x, dict)):
-            print(
-                "warning: these rounds varied by more than 1.5×. Is something else using the machine?", file=sys.stderr
-            )
+            tell("warning", "these rounds varied by more than 1.5×. Is something else using the machine?")
     title = f"Forward plus backward on {about['hardware']}, {about['threads']} CPU threads, torch {about['torch']}"
     if args.json:
         print(json.dumps({"machine": about | ceilings, "results": reports}, indent=1))

@@ -177,7 +177,7 @@ class Case:
         return self.batch * rows * self.dim
 
     @functools.cached_property
-    def _weights(self) -> int:
+    def weights(self) -> int:
         if self.op not in LOSSES:
             return 0
         with torch.device("meta"):
@@ -191,11 +191,6 @@ class Case:
         return rows * (rows + self.queue)
 
     @property
-    def _pair_elements(self) -> int:
-        """What the plain form of the critic holds."""
-        return self._scores * (self.hidden if self.critic == "concat" else 1)
-
-    @property
     def _l1out_pairs(self) -> int:
         sides = (self.tokens,) if self.op == "l1out" else self._side_rows if self.upper == "l1out" else ()
         return self.batch ** (2 if self.scope == "batch" else 1) * sum(rows**2 for rows in sides)
@@ -205,30 +200,27 @@ class Case:
         return self._elements * getattr(torch, self.dtype).itemsize
 
     @property
-    def weight_bytes(self) -> int:
-        return 4 * self._weights
-
-    @property
     def bytes_moved(self) -> int:
         """Every input and weight is read each way, and its gradient written; padding is counted too."""
-        return 3 * (self.input_bytes + self.weight_bytes)
+        return 3 * (self.input_bytes + 4 * self.weights)
 
     @property
     def operations(self) -> int:
         """Arithmetic instructions per lane, a multiply-add counting as one, where they outweigh the bytes."""
         scoring = self._scores * self.hidden * (5 if self.critic == "concat" else 3)
-        return scoring + 3 * self.batch * self._weights + 8 * self._l1out_pairs * self.dim
+        return scoring + 3 * self.batch * self.weights + 8 * self._l1out_pairs * self.dim
 
     def memory_needed(self, contender: str) -> int:
         """A generous estimate in bytes, so that running out of memory can be reported without provoking it."""
         compares_tokens = self.op in _GAUSSIAN_INPUTS and self.op != "gaussian_skl"
         token_pairs = self.batch * self.tokens**2 * self.dim * compares_tokens
         joined = 2 * self.batch**2 * self.dim * (self.op in LOSSES)
+        pair_elements = self._scores * (self.hidden if self.critic == "concat" else 1)  # in the critic's plain form
         floats = {
-            "literal": 4 * self._pair_elements + 7 * token_pairs + 3 * joined,
-            "eager": 3.5 * self._pair_elements + 4 * (self._scores + self._l1out_pairs),
-            "compile": 1.1 * self._pair_elements + 4 * (self._scores + self._l1out_pairs),
+            "literal": 4 * pair_elements + 7 * token_pairs + 3 * joined,
+            "eager": 3.5 * pair_elements + 4 * (self._scores + self._l1out_pairs),
+            "compile": 1.1 * pair_elements + 4 * (self._scores + self._l1out_pairs),
         }.get(contender.removesuffix("+graph"), 0)
         copies = 3 if contender.startswith("cibext") else 8
         copies += 16 * (self.pairing == "matched" or self.density == "learned")
-        return int(4 * (floats + copies * self._elements + 2 * self._weights))
+        return int(4 * (floats + copies * self._elements + 2 * self.weights))

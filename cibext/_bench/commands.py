@@ -1,8 +1,11 @@
-"""The flags of `bench` and `doctor`. This file imports no torch, so that --help answers at once."""
+"""The flags of `bench` and `doctor`. This file imports no torch, so that --help answers at once, and no toolkit."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
+
+import cibext
 
 # Each takes several values. The defaults are those of `cases.Case`.
 SIZES = {
@@ -27,6 +30,28 @@ _OPTIONS = {
     "critic": "how an image and a question are scored: concat (default) for a network on the joined pair, dot for the "
     "dot product of two networks' outputs, or bilinear",
 }
+_HELP = {
+    "--ops": "what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). 'loss' "
+    "is CIBLoss on a tensor of visual tokens and a tensor of text tokens. 'decoder' is CIBLoss as a decoder VLM uses "
+    "it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. The others "
+    "are single ops: club, l1out, gaussian_skl, gaussian_skl_pairs, critic_scores, score_bound, and each lower bound, "
+    "such as nwj",
+    "--model": "take the token widths from this transformers model, a hub name or a folder. Only its config is read",
+    "--dtype": "the inputs' dtype (default: float32)",
+    "--ragged": "mask some of the tokens or rows as padding",
+    "--vary-length": "change the number of visual tokens by up to 3 at every call, as real batches do",
+    "--queue": "keep this many earlier samples as extra negatives for the critic (default: 0)",
+    "--normalize": "layer-normalise the tokens first, as --ops decoder always does",
+    "--no-critic-embed": "leave out the linear layer that each side's mean token passes through before the critic",
+    "--device": "where to run: cpu, cuda or cuda:N (default: cuda if torch sees a GPU)",
+    "--no-compile": "skip the torch.compile baseline, whose compilation is most of the wait",
+    "--json": "print every figure as JSON, in seconds and bytes",
+    "--plot": "save a plot of time and memory against the first size that has several values. It needs matplotlib",
+}
+
+
+def _add(group: Any, flag: str, **settings: Any) -> None:
+    group.add_argument(flag, help=_HELP[flag], **settings)
 
 
 def _at_least(least: int) -> Any:
@@ -38,19 +63,32 @@ def _at_least(least: int) -> Any:
     return size
 
 
-def _bench(args: argparse.Namespace) -> None:
-    from cibext._bench.bench import bench
+def run(words: list[str]) -> int:
+    args = parser()[0].parse_args(words)
+    from cibext._bench import bench, doctor
 
-    bench(args)
-
-
-def _doctor(_: argparse.Namespace) -> int:
-    from cibext._bench.doctor import examine
-
-    return 0 if examine() else 1
+    if args.command == "doctor":
+        return 0 if doctor.examine() else 1
+    bench.bench(args)
+    return 0
 
 
-def register(subparsers: Any) -> None:
+def tell(kind: str, fault: object) -> None:
+    """In one line, with no character that could drive a terminal."""
+    message = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(fault).split()))
+    print(f"{kind}: {message}", file=sys.stderr, flush=True)
+
+
+def parser() -> tuple[argparse.ArgumentParser, Any]:
+    """That of `cibext` with these two commands, and its subparsers, to which the toolkit adds its own."""
+    epilog = (
+        "`cibext COMMAND --help` lists a command's flags. bench and doctor come with the core package. The other "
+        'commands are the optional toolkit for visual question answering (VQA), whose packages `pip install ".[vqa]"` '
+        "installs. Set CIBEXT_TRACEBACK=1 to see the traceback of an error."
+    )
+    top = argparse.ArgumentParser(prog="cibext", description=cibext.__doc__, epilog=epilog)
+    top.add_argument("--version", action="version", version=f"cibext {cibext.__version__}")
+    subparsers = top.add_subparsers(dest="command", required=True, metavar="command")
     bench = subparsers.add_parser(
         "bench",
         help="Time the ops against plain PyTorch at your own shapes.",
@@ -58,72 +96,31 @@ def register(subparsers: Any) -> None:
         "checking that they agree. The result is a table of times and peak memory, with a legend for its columns.",
         epilog="Example: cibext bench --ops decoder --batch 2 --tokens 256 1024 --dim 2048 --plot speed.png",
     )
-    bench.add_argument(
-        "--ops",
-        nargs="+",
-        metavar="OP",
-        help="what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). 'loss' "
-        "is CIBLoss on a tensor of visual tokens and a tensor of text tokens. 'decoder' is CIBLoss as a decoder VLM "
-        "uses it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. "
-        "The others are single ops: club, l1out, gaussian_skl, gaussian_skl_pairs, critic_scores, score_bound, and "
-        "each lower bound, such as nwj",
-    )
+    _add(bench, "--ops", nargs="+", metavar="OP")
     inputs = bench.add_argument_group("inputs", "Give a size or dtype several values to time every combination.")
     for size, meaning in SIZES.items():
         least = 1 if size == "batch" else 2
         inputs.add_argument(f"--{size.replace('_', '-')}", type=_at_least(least), nargs="+", metavar="N", help=meaning)
-    inputs.add_argument(
-        "--model",
-        metavar="NAME",
-        help="take the token widths from this transformers model, a hub name or a folder. Only its config is read",
-    )
-    inputs.add_argument(
-        "--dtype", nargs="+", choices=["float32", "bfloat16", "float16"], help="the inputs' dtype (default: float32)"
-    )
     flag: Any = {"action": "store_const", "const": True}
-    inputs.add_argument("--ragged", **flag, help="mask some of the tokens or rows as padding")
-    inputs.add_argument(
-        "--vary-length",
-        **flag,
-        dest="varying",
-        help="change the number of visual tokens by up to 3 at every call, as real batches do",
-    )
+    _add(inputs, "--model", metavar="NAME")
+    _add(inputs, "--dtype", nargs="+", choices=["float32", "bfloat16", "float16"])
+    _add(inputs, "--ragged", **flag)
+    _add(inputs, "--vary-length", **flag, dest="varying")
     options = bench.add_argument_group(
         "CIBLoss's options",
         "These apply to --ops loss and decoder. In Python, help(cibext.CIBLoss) explains them in full.",
     )
     for option, meaning in _OPTIONS.items():
         options.add_argument(f"--{option}", metavar="NAME", help=meaning)
-    options.add_argument(
-        "--queue",
-        type=_at_least(0),
-        metavar="N",
-        help="keep this many earlier samples as extra negatives for the critic (default: 0)",
-    )
-    options.add_argument("--normalize", **flag, help="layer-normalise the tokens first, as --ops decoder always does")
-    options.add_argument(
-        "--no-critic-embed",
-        action="store_const",
-        const=False,
-        dest="critic_embed",
-        help="leave out the linear layer that each side's mean token passes through before the critic",
-    )
+    _add(options, "--queue", type=_at_least(0), metavar="N")
+    _add(options, "--normalize", **flag)
+    _add(options, "--no-critic-embed", action="store_const", const=False, dest="critic_embed")
     running = bench.add_argument_group("running and output")
-    running.add_argument("--device", help="where to run: cpu, cuda or cuda:N (default: cuda if torch sees a GPU)")
-    running.add_argument(
-        "--no-compile",
-        action="store_true",
-        help="skip the torch.compile baseline, whose compilation is most of the wait",
-    )
-    running.add_argument("--json", action="store_true", help="print every figure as JSON, in seconds and bytes")
-    running.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="save a plot of time and memory against the first size that has several values. It needs matplotlib",
-    )
-    bench.set_defaults(run=_bench)
-    check = subparsers.add_parser(
+    _add(running, "--device")
+    _add(running, "--no-compile", action="store_true")
+    _add(running, "--json", action="store_true")
+    _add(running, "--plot", type=Path, metavar="FILE")
+    subparsers.add_parser(
         "doctor",
         help="Show what was built, and check every op on every device.",
         description="Show what was built, and check the installation. Each op runs on the CPU and on every GPU, in "
@@ -131,4 +128,4 @@ def register(subparsers: Any) -> None:
         "If the build does not match the NVIDIA driver or its cards, the output says how to rebuild it. The exit "
         "status is 1 if any check fails.",
     )
-    check.set_defaults(run=_doctor)
+    return top, subparsers

@@ -95,6 +95,25 @@ def seconds(step: Callable[[], Any], device: torch.device, calls: int = 1) -> fl
     return (time.perf_counter() - start) / calls
 
 
+def cold_seconds(step: Callable[[], Any], device: torch.device, calls: int, captured: bool) -> float:
+    """A GPU's median time for a call that starts with none of its data in the cache.
+
+    A graph is launched while the cache is being overwritten, so only the device is timed. Any other call starts on an
+    idle card, so that the host's work counts in full.
+    """
+    filler = torch.empty(5 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
+    for start, end in events:
+        filler.zero_()
+        if not captured:
+            torch.cuda.synchronize(device)
+        start.record()
+        step()
+        end.record()
+    torch.cuda.synchronize(device)
+    return sorted(start.elapsed_time(end) for start, end in events)[calls // 2] / 1e3
+
+
 def settled_seconds(step: Callable[[], Any], device: torch.device, calls: int) -> float:
     """`seconds`, taken again while the heap is still growing: touching new pages can cost more than the work."""
     for _ in range(4):
@@ -110,9 +129,9 @@ def ceilings(device: torch.device) -> dict[str, float]:
     """Bytes read plus written per second by a copy too large for the cache, and float32 multiply-adds per second."""
     source = torch.rand(2**26, device=device)
     target = torch.empty_like(source)
-    side = 8192 if device.type == "cuda" else 1536
+    side, copies = (8192, 50) if device.type == "cuda" else (1536, 2)
     square = source[: side * side].view(side, side)
-    copy = min(seconds(lambda: torch.neg(source, out=target), device, 2) for _ in range(5))
+    copy = min(seconds(lambda: torch.neg(source, out=target), device, copies) for _ in range(5))
     product = min(seconds(lambda: linear(square, square, None), device) for _ in range(5))
     return {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": side**3 / product}
 
@@ -123,10 +142,5 @@ def describe(device: torch.device) -> dict[str, Any]:
     else:
         hardware = (_proc("cpuinfo", "model name") if _GLIBC else "") or platform.machine()
     versions = {"cibext": cibext.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
-    return {
-        "device": device.type,
-        "hardware": hardware,
-        "threads": torch.get_num_threads(),
-        **versions,
-        **cibext.build_info(),
-    }
+    where = {"device": device.type, "hardware": hardware, "threads": torch.get_num_threads()}
+    return where | versions | cibext.build_info()

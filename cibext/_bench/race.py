@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from cibext._bench.cases import CRITICS, LOSSES, Case
 
 BASELINES = ("literal", "eager", "compile")
 OUT_OF_MEMORY = "out of memory"
-_BURST_SECONDS = 0.03
+_BURST_SECONDS, _MOST_GPU_CALLS = 0.03, 15
 Step = Callable[[], Sequence[Tensor]]
 
 
@@ -57,7 +56,7 @@ def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
         if before.dim() == 2 and wanted.shape == before.shape[:1]:
             size = size.hypot(before.double().norm())
         errors.append(((got.to(wanted.device).double() - wanted).norm() / size).item())
-    return float(np.max(errors))  # NaN if any is
+    return torch.tensor(errors).max().item()  # NaN if any is
 
 
 def ours(op: str) -> Callable[..., Tensor]:
@@ -100,11 +99,7 @@ def _second_call(step: Step, device: torch.device) -> Sequence[Tensor]:
 
 
 def _graphed(step: Step) -> Step:
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.current_stream().wait_stream(side)
+    step()  # the first call copies from the host, which a capture cannot
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step()
@@ -123,12 +118,10 @@ def require_room(case: Case, device: torch.device) -> None:
 
 
 class Race:
-    """With `graphs`, on a GPU, cibext and the compiled baseline also run as CUDA graphs. TF32 is off for all."""
+    """On a GPU, cibext and the last baseline that runs are also captured as CUDA graphs. TF32 is off for all."""
 
     @machine.exact_products()
-    def __init__(
-        self, case: Case, device: torch.device, baselines: Sequence[str] = BASELINES, *, graphs: bool = False
-    ) -> None:
+    def __init__(self, case: Case, device: torch.device, baselines: Sequence[str] = BASELINES) -> None:
         self.case, self.device = case, device
         require_room(case, device)
         # In a loss, rounding can flip a ReLU whose input is within 1e-7 of 0, and one flip on a true pair moves the
@@ -136,21 +129,21 @@ class Race:
         draws = 3 if case.op in LOSSES else 1
         for seed in range(draws):
             try:
-                self._enter_all(baselines, graphs, seed)
+                self._enter_all(baselines, seed)
                 break
             except ArithmeticError:
                 if seed == draws - 1:
                     raise
         self._samples: dict[str, list[float]] = {name: [] for name in self.steps}
-        self._calls = {name: self._burst_length(step) for name, step in self.steps.items()}
+        self._calls = {name: int(_BURST_SECONDS / machine.seconds(x, device)) or 1 for name, x in self.steps.items()}
 
-    def _enter_all(self, baselines: Sequence[str], graphs: bool, seed: int) -> None:
+    def _enter_all(self, baselines: Sequence[str], seed: int) -> None:
         case, device = self.case, self.device
         self.steps: dict[str, Step] = {}
         self.results: dict[str, Any] = {}
         batches, expected = case.batches(device, seed), None
-        has_state = case.queue or case.lower == "mine"
-        graphs = graphs and device.type == "cuda" and not (case.varying or has_state or case.pairing == "matched")
+        has_state, functions = case.op in LOSSES and (case.queue or case.lower == "mine"), {}
+        before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
         def enter(name: str, step: Step) -> None:
             nonlocal expected
@@ -163,36 +156,44 @@ class Race:
             for _ in batches[1:]:
                 step()
             self.steps[name] = step
-            self.results[name] = {"peak_bytes": machine.peak_memory(step, device)}
+            self.results[name] = {"peak_bytes": None if "+" in name else machine.peak_memory(step, device)}
 
         for name in ("cibext", *baselines):
             if name == "literal" and not case.as_published:
                 continue
-            if name != "cibext" and case.memory_needed(name) > 0.8 * machine.free_memory(device):
-                self.results[name] = OUT_OF_MEMORY
+            refused = name == "compile" and case.dtype == "bfloat16" and before_ampere
+            if refused or (name != "cibext" and case.memory_needed(name) > 0.8 * machine.free_memory(device)):
+                self.results[name] = "not run" if refused else OUT_OF_MEMORY
                 continue
-            function = _function(name, case)
-            own = {"module": case.module().to(device)} if has_state and case.op in LOSSES else {}
-            enter(name, _in_turn([make_step(function, batch | own) for batch in batches]))
-            if graphs and name in ("cibext", "compile"):
-                enter(f"{name}+graph", _graphed(make_step(function, case.arguments(device, seed))))
-
-    def _burst_length(self, step: Step) -> int:
-        return max(1, int(_BURST_SECONDS / machine.seconds(step, self.device)))
+            functions[name] = _function(name, case)
+            own = {"module": case.module().to(device)} if has_state else {}
+            enter(name, _in_turn([make_step(functions[name], batch | own) for batch in batches]))
+        if device.type != "cuda" or case.varying or case.pairing == "matched":
+            return  # a graph has one length, and draws other random numbers
+        for name in dict.fromkeys(["cibext", list(functions)[-1]]):
+            if 2 * case.memory_needed(name) < machine.free_memory(device):  # a graph keeps its memory
+                arguments = case.arguments(device, seed)
+                replay = _graphed(make_step(functions[name], arguments))
+                if has_state:  # as it was before the call that capture needs
+                    arguments["module"].load_state_dict(case.module().state_dict())
+                enter(f"{name}+graph", replay)
 
     @machine.exact_products()
     def round(self) -> None:
-        """A short burst of calls by each contender, cibext last. Untimed calls first restore the caches."""
+        """A short burst of calls by each contender, cibext last. Untimed calls first restore a CPU's caches."""
         for name, step in reversed(self.steps.items()):
-            calls = self._calls[name]
+            calls, samples = self._calls[name], self._samples[name]
+            if self.device.type == "cuda":
+                samples.append(machine.cold_seconds(step, self.device, min(calls, _MOST_GPU_CALLS), "+" in name))
+                continue
             if calls > 1:
                 machine.seconds(step, self.device, 1 + calls // 8)
-            self._samples[name].append(machine.settled_seconds(step, self.device, calls))
+            samples.append(machine.settled_seconds(step, self.device, calls))
 
     def report(self, ceilings: dict[str, float]) -> dict[str, Any]:
         """Seconds per call: the median and quartiles over the rounds so far, and the floor that `ceilings` set."""
         for name, samples in self._samples.items():
-            quartiles = (float(f"{x:.4g}") for x in np.quantile(samples, [0.25, 0.5, 0.75]))
+            quartiles = (float(f"{torch.tensor(samples).quantile(share):.4g}") for share in (0.25, 0.5, 0.75))
             self.results[name] |= dict(zip(("q1", "median", "q3"), quartiles, strict=True))
         moving = self.case.bytes_moved / ceilings["bytes_per_second"]
         floor = max(moving, self.case.operations / ceilings["operations_per_second"])

@@ -10,13 +10,14 @@ _CONTENDERS = {
     "literal": "the broadcast double sums of published code. Most of the gain over it is algebra.",
     "eager": "the fastest plain PyTorch that we know, with closed forms and float32 sums.",
     "compile": "torch.compile of eager.",
+    "cibext+graph": "replayed as a CUDA graph, which times only the device. Other +graph rows are compared with it.",
 }
 _COLUMNS = {
     "ms": "the median time of one forward and one backward pass.",
     "Spread": "the middle half of the timed rounds. Where two rows' spreads overlap, neither is clearly faster.",
     "Speed-up": "this row's time over cibext's. Above 1, cibext is faster.",
     "Memory": "the most that one call adds, gradients included. On a CPU it is good to about 100 KiB.",
-    "floor": "an estimate of the least time, from this machine's copy and matrix rates. Cached inputs can beat it.",
+    "floor": "an estimate of the least time, from this machine's copy and matrix rates. A CPU's cache can beat it.",
 }
 _SHAPES = {
     ("loss",): "samples x (visual + text tokens) x width.",
@@ -27,8 +28,8 @@ _SHAPES = {
 }
 
 
-def speed_up(report: dict[str, Any], baseline: str, ours: str = "cibext") -> float | None:
-    theirs = report["contenders"].get(baseline)
+def speed_up(report: dict[str, Any], baseline: str) -> float | None:
+    theirs, ours = report["contenders"].get(baseline), "cibext+graph" if "+" in baseline else "cibext"
     return theirs["median"] / report["contenders"][ours]["median"] if isinstance(theirs, dict) else None
 
 
@@ -57,7 +58,7 @@ def _rows(report: dict[str, Any]) -> Iterator[list[str]]:
             yield [*about, name, "–", "–", "–", result]
         else:
             median, low, high = (number(1e3 * result[key]) for key in ("median", "q1", "q3"))
-            ratio = "" if name == "cibext" else f"{number(speed_up(report, name) or 0)}×"
+            ratio = "" if name.startswith("cibext") else f"{number(speed_up(report, name) or 0)}×"
             yield [*about, name, median, f"{low} to {high}", ratio, memory(result["peak_bytes"])]
         about = [""] * len(about)
     yield [*about, "floor", number(1e3 * report["floor"]), "", "", ""]
