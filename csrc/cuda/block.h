@@ -27,6 +27,13 @@ CIB_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 CIB_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); }
 CIB_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarp); }
 
+// Keeps the compiler from putting off the computation of `x` until it is used.
+CIB_DEVICE void compute_here([[maybe_unused]] float& x) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+f"(x));
+#endif
+}
+
 // Takes the block's number apart, fastest axis first.
 class BlockIndex {
  public:

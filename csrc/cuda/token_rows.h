@@ -132,6 +132,8 @@ class RowPairs {
 #pragma unroll
       for (int j = 0; j < W::kPacks; ++j) x[r][j] = from_.decoded(bits_[r][j]);
     }
+    // Decoding after the next loads had started would wait for those too: the hardware counts them together.
+    if constexpr (kAhead) W::each([&](int j, int e) { compute_here(x[0][j][e]), compute_here(x[1][j][e]); });
     if constexpr (kAhead) fetch(0), fetch(1);
     return true;
   }
