@@ -156,6 +156,7 @@ class ChunkColumns {
     first_ =
         static_cast<char*>(x.data) + (chunk.group * x.group_stride + chunk.begin * x.row_stride + column_) * element();
     pitch_ = x.row_stride * element();
+    compute_here(first_);
   }
 
   CIB_DEVICE int element() const { return element_bytes<P>(S::dtype(dtype_)); }
