@@ -63,7 +63,7 @@ for tool in $(wanted sanitizers && echo memcheck racecheck synccheck initcheck);
     # Without the caching allocator, each tensor has its own bounds. Only this package's kernels are checked, except
     # by initcheck, which must see what torch's kernels write.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool compute-sanitizer --tool $tool --error-exitcode 1 \
-      $([ $tool = initcheck ] || echo --kernel-name kns=cib) \
+      --target-processes all $([ $tool = initcheck ] || echo --kernel-name kns=cib) \
       "${pytest[@]}" python_tests/ops -k "cuda and ($small) and not compiled or decoder_recipe" &
   else
     echo "$tool: not run, it needs a GPU and compute-sanitizer" | tee -a "$logs/summary.log"
