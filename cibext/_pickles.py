@@ -53,7 +53,6 @@ _MOVED: dict[str, State] = {
     "backbones._proof": {"Proof": _Dropped},
     "backbones._ratio": {"GradientRatio": _Dropped},
     "backbones._vitals": {"Vitals": _Dropped},
-    "backbones._attach": {"Handle": Handle},
     "dvqa._layers": _of(_layers),
     "dvqa._updn": _of(_updn) | {"_UpDnAdapter": updn.UpDnAdapter},
 }
@@ -82,14 +81,15 @@ _upgrades(vlbert.VLBertAdapter)(lambda state: {"_masks": models.VLBertForQuestio
 _upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_token_ids"], ())} | state)
 
 
-def _load_handle(handle: Handle, state: State) -> None:
+def _load_handle(handle: Any, state: State) -> None:
     vars(handle).update(state)
     if "_options" in state:
         return
-    if (model := state["_model"]) is None or vars(model):
+    model: Any = state["_model"]
+    if model is None or vars(model):
         _attach_again(handle)
     else:  # pickle will look for this on the model, once the rest is there
-        vars(model)["__setstate__"] = partial(_load_model, model, handle)
+        vars(model).update(__setstate__=partial(_load_model, model, handle))
 
 
 def _load_model(model: Any, handle: Handle, state: State) -> None:

@@ -5,6 +5,7 @@ Each is looked up when it is used, so that one which torch renames cannot break 
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,40 +16,29 @@ from torch.nn.modules import module as _module
 
 _C: Any = torch._C
 
+_FUNCTIONS = {
+    "below_autograd": "_C._AutoDispatchBelowAutograd",  # a context in which an op skips its autograd kernel
+    "any_requires_grad": "_C._any_requires_grad",
+    "in_transform": "_C._are_functorch_transforms_active",  # of torch.func
+    "any_autocast": "_C._is_any_autocast_enabled",
+    "without_autocast": "_C._DisableAutocast",  # a context, cheaper than torch.autocast(enabled=False)
+    "assert_async": "_assert_async",
+}
+
 IGNORED = -100  # cross_entropy's ignore_index: the label of a position that is not supervised
 
 
-def below_autograd() -> Any:
-    """A context in which an op skips its autograd kernel."""
-    return _C._AutoDispatchBelowAutograd()
-
-
-def any_requires_grad(*args: Any) -> bool:
-    return _C._any_requires_grad(*args)
-
-
-def in_transform() -> bool:
-    """Inside a transform of torch.func."""
-    return _C._are_functorch_transforms_active()
-
-
-def any_autocast() -> bool:
-    return _C._is_any_autocast_enabled()
-
-
-def without_autocast() -> Any:
-    """A context, cheaper than `torch.autocast(enabled=False)`."""
-    return _C._DisableAutocast()
-
-
-def assert_async(flag: Tensor, message: str = "") -> None:
-    torch._assert_async(flag, message)
+def __getattr__(name: str) -> Any:
+    if name not in _FUNCTIONS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = found = attrgetter(_FUNCTIONS[name])(torch)
+    return found
 
 
 def holds(flag: Tensor) -> bool:
     """`bool(flag)` for a tensor on the host. One without a value, as in a tracer, holds."""
     try:
-        assert_async(flag)
+        torch._assert_async(flag)
     except RuntimeError:
         return False
     return True
@@ -95,7 +85,7 @@ def in_forward_mode() -> bool:
 
 def is_transformed() -> bool:
     """Under torch.func or forward-mode differentiation, whose functions must be pure."""
-    return in_transform() or in_forward_mode()
+    return _C._are_functorch_transforms_active() or in_forward_mode()
 
 
 def is_unobserved() -> bool:

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 import cibext
-from cibext.cli import COMMANDS
+from cibext.vqa._commands import COMMANDS
 from cibext.vqa._families import GENERATORS
 
 from .backbones import chat
@@ -71,10 +71,10 @@ def site(tmp_path_factory):
 
 
 def public_objects():
-    """Each name in a public module's `__all__`, and its object. `cibext` exports the functions of `cibext.ops`."""
+    """Each name in a public module's `__all__`, and its object."""
     names = ["cibext", *(module.name for module in pkgutil.walk_packages(cibext.__path__, "cibext."))]
     for name in names:
-        if "._" not in name and not name.startswith("cibext.backbones.families"):
+        if "._" not in name:
             module = importlib.import_module(name)
             yield from ((f"{name}.{each}", getattr(module, each)) for each in getattr(module, "__all__", ()))
 

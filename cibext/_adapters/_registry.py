@@ -9,9 +9,17 @@ from .. import _torch
 from ._adapter import Adapter
 from .families import blip, clip, decoder, lxmert, uniter, updn, vilbert, vilt, visualbert, vlbert
 
-_FAMILIES = [file.FAMILY for file in (lxmert, visualbert, vilt, blip, uniter, vilbert, vlbert, updn, clip, decoder)]
+# By name, so that importing cibext does not import transformers. Decoder VLMs are found by their structure.
 _ADAPTERS: dict[type | str, Callable[[Any], Adapter]] = {
-    name: family.adapter for family in _FAMILIES for name in family.classes
+    **dict.fromkeys(("LxmertForQuestionAnswering", "LxmertModel"), lxmert.LxmertAdapter),
+    **dict.fromkeys(("VisualBertForQuestionAnswering", "VisualBertModel"), visualbert.VisualBertAdapter),
+    **dict.fromkeys(("ViltForQuestionAnswering", "ViltModel"), vilt.ViltAdapter),
+    "BlipForQuestionAnswering": blip.BlipAdapter,
+    "UniterForQuestionAnswering": uniter.UniterAdapter,
+    "VilbertForQuestionAnswering": vilbert.VilbertAdapter,
+    "VLBertForQuestionAnswering": vlbert.VLBertAdapter,
+    "UpDn": updn.UpDnAdapter,
+    **dict.fromkeys(("CLIPModel", "SiglipModel", "Siglip2Model"), clip.TwoTowerAdapter),
 }
 
 
@@ -41,9 +49,8 @@ def adapter_for(model: nn.Module) -> Adapter:
         factory = _ADAPTERS.get(cls) or _ADAPTERS.get(cls.__name__)
         if factory is not None:
             return factory(model)
-    for family in _FAMILIES:
-        if family.claims is not None and family.claims(model):
-            return family.adapter(model)
+    if decoder.is_generative_vlm(model):
+        return decoder.DecoderAdapter(model)
     known = ", ".join(key if isinstance(key, str) else key.__name__ for key in _ADAPTERS)
     children = ", ".join(name for name, _ in model.named_children())
     raise TypeError(

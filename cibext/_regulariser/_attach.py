@@ -33,18 +33,12 @@ def attach(
     chosen for the model, and `print(handle)` shows the choice. Loading a saved state restores the options that it was
     trained with, except those that you give.
 
-    The regulariser fits its own critic, once in each training forward pass. The critic is not among the model's
-    parameters, so your optimiser, schedule, clipping and loss scale do not affect it. With several processes, all must
-    make the same number of training forward passes, because they average the critic's gradient.
+    The regulariser fits its own critic, whatever your optimiser does. With several processes, all must make the same
+    number of training forward passes. Evaluation and `generate` are unchanged, and attaching does not advance the
+    global random generator.
 
-    The regulariser runs only in training mode with gradients enabled, so evaluation and `generate` are unchanged.
-    Attaching does not advance the global random generator, so runs with and without the default loss see the same
-    shuffling and dropout.
-
-    The first training step checks that the regulariser's gradient reaches a trainable weight, which needs host
-    synchronisation. Later steps do not synchronise, so on a GPU an error in a later batch is raised a step or two after
-    that batch. The exceptions are `gather=True`, and packed samples under an option that unpacks them (see
-    `CIBLoss.forward`).
+    Only the first training steps need host synchronisation, so on a GPU an error in a later batch is raised a step or
+    two after it. The exceptions are `gather=True`, and packed samples under some options (see `CIBLoss.forward`).
 
     Args:
         model: A `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`. Or, for a loop of your own, a model

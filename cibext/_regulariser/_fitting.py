@@ -28,6 +28,8 @@ _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_deca
 class Fitter(nn.Module):
     """`cib.fitter`. Its buffers are Adam's state, and it holds the queue even while that is off."""
 
+    cib: CIBLoss
+
     def __init__(self, cib: CIBLoss, lr: float | None, *, chooses_queue: bool) -> None:
         super().__init__()
         self.lr = lr  # None for the default
@@ -65,10 +67,10 @@ class Fitter(nn.Module):
             nn.ModuleList([self.cib, self]).to(like.device, torch.float64 if widen else None)
 
     def choose_queue(self, samples: Tensor | int) -> None:
-        """By the number of samples in this process's batch."""
-        if self.chooses_queue:
-            small = samples * (_processes.count() if self.cib.gather else 1) < _SMALL_BATCH
-            self.use_queue(_QUEUE * (_processes.in_any(small) if isinstance(small, Tensor) else small))
+        """By the number of samples in this process's first batch, or by an integer that no batch exceeds."""
+        small = samples * (_processes.count() if self.cib.gather else 1) < _SMALL_BATCH
+        if self.chooses_queue and small is not False:
+            self.use_queue(_QUEUE * (_processes.in_any(small) if isinstance(small, Tensor) else 1))
 
     def use_queue(self, size: int) -> None:
         if size and (self.queue is None or len(self.queue.rows) != size):
@@ -147,9 +149,9 @@ class Fitter(nn.Module):
         norm, step = nn.utils.get_total_norm(grads), getattr(self, f"{name}_step")
         taken = (norm > 0) & (norm < math.inf)  # not after an overflow, or without a pair to learn from
         means, squares = zip(*[self.moments(*each) for each in weights.items()], strict=True)
-        state = list(means), list(squares), [], list(step.float().repeat(len(grads)))
+        steps = list(step.float().repeat(len(grads)))
         options = {"lr": self.rate, "maximize": True, "fused": True, "found_inf": (~taken).float(), **_ADAM}
-        adam(list(weights.values()), grads, *state, **options)
+        adam(list(weights.values()), grads, list(means), list(squares), [], steps, **options)
         step += taken
 
 

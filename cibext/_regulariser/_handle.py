@@ -73,6 +73,11 @@ class Handle:
         return self._options.tap
 
     @property
+    def options(self) -> dict[str, Any]:
+        """The options in use: `tap`, `estimator_lr` and those of `CIBLoss`, apart from `critic`."""
+        return self._options.values(self.cib)
+
+    @property
     def gradient_ratio(self) -> float | None:
         """The norm of the regulariser's gradient at the compressed tokens, divided by that of the task loss there.
 
@@ -139,8 +144,9 @@ class Handle:
         self._cib, self._model = self.cib, None
         self._diagnostics.close()
         self._saving.close()
-        for hooks in (self._tap_hooks, *self._root_hooks):
-            hooks.remove()
+        self._tap_hooks.remove()
+        for hook in self._root_hooks:
+            hook.remove()
         del vars(model)[ATTRIBUTE], vars(model)["_cib_handle"]
         attributes = vars(unwrap(model))
         if not self.adapter.counts_tokens:

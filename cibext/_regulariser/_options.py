@@ -30,7 +30,7 @@ class Options:
 
     def __init__(self, adapter: Adapter, tap: str | None, given: Mapping[str, Any]) -> None:
         self.adapter = adapter
-        self.given = dict(given) | ({} if tap is None else {"tap": tap})
+        self.given: dict[str, Any] = dict(given) | ({} if tap is None else {"tap": tap})
         self.tap = tap or ""
         self.by_scale = False  # whether `normalize` is chosen by the tokens' scales
         self.open: set[str] = set()
@@ -67,7 +67,9 @@ class Options:
 
     def whole_copy(self, cib: CIBLoss) -> CIBLoss:
         """A copy of a loss that FSDP has sharded."""
-        options = {name: getattr(cib, name) for name in DEFAULTS} | {"critic": self.given.get("critic", "concat")}
+        options: dict[str, Any] = {name: getattr(cib, name) for name in DEFAULTS} | {
+            "critic": self.given.get("critic", "concat")
+        }
         if isinstance(options["critic"], nn.Module):
             raise ValueError("Do not pass model.cib to fully_shard: every process fits a whole critic of its own.")
         with torch.random.fork_rng(devices=[]):
@@ -79,7 +81,7 @@ class Options:
 
     def describe(self, cib: CIBLoss) -> str:
         """The options that `attach` may choose, and any other that is not at its default."""
-        values = self._values(cib)
+        values = self.values(cib)
         shown = [*_RECORDED[:6], *(name for name in DEFAULTS if values[name] != DEFAULTS[name])]
         shown = [name for name in dict.fromkeys(shown) if name in self.given or not name.endswith("_dim")]
         words = {name: f"{x:.3g}" if isinstance(x := values[name], float) else repr(x) for name in shown}
@@ -124,7 +126,7 @@ class Options:
             cib.normalize |= _processes.in_any((visual > _UNEQUAL * text) | (text > _UNEQUAL * visual))
 
     def record(self, cib: CIBLoss) -> Tensor:
-        values = self._values(cib) | dict.fromkeys(self._undecided(cib)) | {"score_cap": cib.score_cap or 0}
+        values = self.values(cib) | dict.fromkeys(self._undecided(cib)) | {"score_cap": cib.score_cap or 0}
         choices, numbers = self._choices(), []
         for name in _RECORDED:
             value = values[name]
@@ -154,7 +156,7 @@ class Options:
             else:
                 setattr(cib, name, value)
 
-    def _values(self, cib: CIBLoss) -> dict[str, Any]:
+    def values(self, cib: CIBLoss) -> dict[str, Any]:
         return {name: getattr(cib, name) for name in DEFAULTS} | {"tap": self.tap, "estimator_lr": cib.fitter.rate}
 
     def _undecided(self, cib: CIBLoss) -> set[str]:

@@ -49,7 +49,7 @@ class Migration:
         path = self._checkpoint / "scheduler.pt"
         rates = torch.load(path, map_location="cpu", weights_only=True).get("_last_lr", ()) if path.is_file() else ()
         model, rate = self._trainer.model, self._trainer.args.learning_rate
-        own = next((group for group in param_groups(model, rate) if "eps" in group), {"params": []})
+        own: dict[str, Any] = next((group for group in param_groups(model, rate) if "eps" in group), {"params": []})
         inside = set(own["params"]) & set(model.parameters())
         if inside and (is_new or is_placeholder) and (self._stand_in is not None or len(rates) > len(groups)):
             own["params"] = [weight for weight in own["params"] if weight in inside]

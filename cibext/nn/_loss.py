@@ -90,7 +90,7 @@ class CIBLoss(Estimator):
     Args:
         visual_dim: The width of the visual tokens.
         text_dim: The width of the text tokens. The default is `visual_dim`.
-        beta: The weight of the regulariser. At 0 the terms are still computed, but the critic does not learn.
+        beta: The weight of the regulariser. At 0 the terms are still computed, but pass on no gradient.
         upper: The estimator of the upper bounds, `"club"` or `"l1out"`.
         lower: The estimator of the lower bound: `"nwj"`, `"infonce"`, `"mine"` (with the moving average of
             `cibext.nn.MINE`) or `"jsd"`.

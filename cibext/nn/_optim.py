@@ -53,7 +53,7 @@ def param_groups(
     estimators = nn.ModuleList(each for each in inside if isinstance(each, Estimator))
     for each in estimators:
         if estimator_lr is not None and own_lr <= _HIGHEST_ADAM_LR and getattr(each, "fitter", None) is not None:
-            each.fitter.lr = own_lr
+            each.fitter.lr = own_lr  # type: ignore[union-attr]
     own = dict.fromkeys(weight for weight in estimators.parameters() if weight.requires_grad)
     backbone = [weight for weight in root.parameters() if weight.requires_grad and weight not in own]
     groups: list[dict[str, Any]] = [

@@ -9,33 +9,14 @@ The path of one call:
    or on a tensor subclass, it goes through `torch.ops.cibext` instead (`_registry.py`).
 3. Either way the plan allocates, and hands the kernel its tensors by name, with a thread count or a stream.
 4. Backward has its own plans, since saved tensors can come back changed. It is a registered op too, which the compiler
-   can trace and whose own derivative goes through the twin (`_derivatives.py`).
+   can trace and whose own derivative goes through the reference (`_derivatives.py`).
 
-Forward mode, the differentiating transforms of torch.func and a batched backward pass go through the twin too.
+Forward mode, the differentiating transforms of torch.func and a batched backward pass go through the reference too.
 """
 
-from cibext.ops._native import build_info
-from cibext.ops._native import is_native as is_native
-from cibext.ops.critic import concat_bound as concat_bound
-from cibext.ops.critic import critic_scores, infonce, jsd, mine, nwj
+from cibext.ops._native import build_info, is_native
+from cibext.ops.critic import concat_bound, critic_scores, infonce, jsd, mine, nwj
 from cibext.ops.gaussian import club, gaussian_skl, gaussian_skl_pairs, l1out
-from cibext.ops.loss import default_loss as default_loss
-from cibext.ops.scores import dot_bound as dot_bound
-from cibext.ops.scores import score_bound
-from cibext.ops.tokens import normalised as normalised
-from cibext.ops.tokens import token_terms as token_terms
-from cibext.ops.tokens import widest_normalised as widest_normalised
-
-__all__ = [
-    "build_info",
-    "club",
-    "critic_scores",
-    "gaussian_skl",
-    "gaussian_skl_pairs",
-    "infonce",
-    "jsd",
-    "l1out",
-    "mine",
-    "nwj",
-    "score_bound",
-]
+from cibext.ops.loss import default_loss
+from cibext.ops.scores import dot_bound, score_bound
+from cibext.ops.tokens import normalised, token_terms, widest_normalised

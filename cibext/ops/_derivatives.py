@@ -1,4 +1,4 @@
-"""The derivatives that the kernels lack, taken through an op's plain PyTorch twin."""
+"""The derivatives that the kernels lack, taken through an op's plain PyTorch reference."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ def gradients(spec: Spec, grads: Sequence[Tensor | None], args: Sequence[Any], n
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         args = _own_nodes(args)
-        results = spec.twin(**dict(zip(spec.argument_names, args, strict=True)))
+        results = spec.reference(**dict(zip(spec.argument_names, args, strict=True)))
     results = [results] if isinstance(results, Tensor) else results[: len(grads)]
     return _pulled_back(results, grads, args[: len(needed)], needed, differentiable)
 

@@ -67,7 +67,7 @@ def emulate(module: ModuleType) -> None:
 
 
 def is_native(x: torch.Tensor) -> bool:
-    """Whether there are kernels for its device. If not, the PyTorch twin runs."""
+    """Whether there are kernels for its device. If not, the PyTorch reference runs."""
     if x.is_cpu:
         return True
     if x.is_cuda and torch.version.hip:  # ROCm's tensors say that they are CUDA

@@ -154,7 +154,7 @@ def define(spec: Spec) -> Callable[..., Any]:
             return direct(*args, plan)
         spec.check(*args)
         if not is_native(args[0]) or _torch.in_forward_mode() or (_torch.in_transform() and not _torch.only_vmapping()):
-            return spec.twin(**dict(zip(argument_names, args, strict=True)))
+            return spec.reference(**dict(zip(argument_names, args, strict=True)))
         outputs = forward_op(*args)
         return outputs if isinstance(outputs, Tensor) else outputs[0] if public_count == 1 else outputs[:public_count]
 

@@ -44,7 +44,7 @@ class Spec:
     flags: tuple[str, ...] = ()  # results without a gradient
     state: tuple[str, ...] = ()  # for the backward kernel
     check: Callable[..., None]  # takes the op's arguments
-    twin: Callable[..., Any]  # takes them by name, on devices without kernels and for the derivatives that those lack
+    reference: Callable[..., Any]  # takes them by name, on devices without kernels and for higher derivatives
     layout: Callable[[Arguments], Layout]
     forward: Kernel
     backward: Kernel

@@ -40,7 +40,7 @@ def _define_bound(name: str) -> Callable[..., Tensor]:
             options=("float? score_cap",),
             state=BOUND_STATE,
             check=_checks.critic_bound,
-            twin=partial(reference._concat_bound, name),
+            reference=partial(reference._concat_bound, name),
             layout=lambda given: (
                 {"value": Slot((), given.dtype)} | bound_state(given.a.shape[0], given.b.shape[0], given.dtype)
             ),
@@ -58,7 +58,7 @@ _scores = define(
         inputs=_INPUTS,
         results=("scores",),
         check=_checks.critic_scores,
-        twin=reference.critic_scores,
+        reference=reference.critic_scores,
         layout=lambda given: {"scores": Slot((given.a.shape[0], given.b.shape[0]), given.dtype)},
         forward=kernel("scores_forward"),
         backward=kernel("scores_backward"),

@@ -2,7 +2,7 @@
 
 Inputs are [G, N, D] (G groups of N rows) or [N, D] (one group), and masks [G, N] or [N], nonzero for a real row.
 `logvar=None` means unit variance. `reduction` is "mean", over the groups that count, "none" or "rows".
-The kernels keep no value for each row, so "rows" runs the twins.
+The kernels keep no value for each row, so "rows" runs the reference.
 """
 
 from collections.abc import Callable
@@ -62,7 +62,7 @@ def _define(name: str, kernels: str, **fields: Any) -> Callable[..., Tensor]:
         Spec(
             name=name,
             options=("str reduction",),
-            twin=getattr(reference, name),
+            reference=getattr(reference, name),
             forward=kernel(f"{kernels}_forward"),
             backward=kernel(f"{kernels}_backward"),
             constants=lambda given: {"mean": given.reduction == "mean"},

@@ -103,7 +103,7 @@ def _check(*args: Any) -> None:
     _checks.score_cap(given["score_cap"])
 
 
-def _twin(**given: Any) -> tuple[Tensor, ...]:
+def _reference(**given: Any) -> tuple[Tensor, ...]:
     names = ("t_v", "t_l", *tokens.MASKS, "normalize")
     upper_v, upper_l, skl, given["mean_v"], given["mean_l"], paired = reference._token_terms(*map(given.get, names))  # type: ignore[arg-type]
     with _torch.without_autocast():
@@ -127,7 +127,7 @@ _SPEC = Spec(
     made_by_kernels=frozenset([layer.output for layer in _EMBEDDING] + list(gradient_names(_PARAMETERS))),
     reaches=dict.fromkeys(tokens.TERMS, ("t_v", "t_l")),
     check=_check,
-    twin=_twin,
+    reference=_reference,
     layout=_layout,
     forward=_in_own_dtype(_forward),
     backward=_in_own_dtype(_backward),

@@ -65,7 +65,7 @@ _row_terms = define(
         inputs=("scores",),
         state=("sums",),
         check=_checks.row_terms,
-        twin=reference._row_terms,
+        reference=reference._row_terms,
         layout=lambda given: _layout(given.scores, given),
         forward=kernel("row_terms_forward"),
         backward=kernel("row_terms_backward"),
@@ -79,7 +79,7 @@ _dot_row_terms = define(
         inputs=("a", "b"),
         state=("sums", "scores"),
         check=_checks.dot_row_terms,
-        twin=reference._dot_row_terms,
+        reference=reference._dot_row_terms,
         layout=lambda given: (
             _layout(given.a, given) | {"scores": kept((given.a.shape[0], given.b.shape[0]), given.dtype)}
         ),

@@ -46,7 +46,8 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
     if page.file.src_uri != "docs/commands.md":
         return markdown
     sys.path.insert(0, str(ROOT))
-    from cibext.cli import COMMANDS, main
+    from cibext.cli import main
+    from cibext.vqa._commands import COMMANDS
 
     for command in "", "bench", "doctor", *COMMANDS:
         with redirect_stdout(io.StringIO()) as text, patch.dict(os.environ, COLUMNS="100"), suppress(SystemExit):

@@ -51,8 +51,8 @@ def test_a_decoders_beta_falls_with_its_width(width, beta):
         ({"beta": 1e-4, "normalize": False, "detach_text": False}, ("embedding", 1e-4, False, False)),
         ({"normalize": False}, ("embedding", 1e-4, False, True)),  # 1e-3 would collapse raw tokens
         ({"text_weight": 1.0}, ("embedding", 1e-3, True, False)),
-        ({"tap": "final"}, ("final", 1e-4, True, True)),
-        ({"density": "learned"}, ("final", 1e-4, True, True)),
+        ({"tap": "final"}, ("final", 3e-4, True, True)),
+        ({"density": "learned"}, ("final", 3e-4, True, True)),
     ],
 )
 def test_a_given_option_keeps_its_meaning(given, expected):
@@ -88,7 +88,7 @@ def test_freezing_after_attach_moves_the_tap_and_keeps_a_beta_that_was_set(beta)
     model.requires_grad_(False).model.text_model.layers.requires_grad_()
     handle.cib.beta = beta or handle.cib.beta
     model(**batch).loss.backward()
-    assert chosen(handle) == ("final", beta or 1e-4, True, True)
+    assert chosen(handle) == ("final", beta or 3e-4, True, True)
 
 
 @pytest.mark.parametrize(("scale", "normalize"), [(1, False), (100, True), (0.01, True)])
@@ -115,7 +115,10 @@ def test_a_small_batch_gets_a_queue(rows, queue, tmp_path):
     assert handle.cib.queue == queue and handle.output.lower_vl != 0
     handle.cib.terms = "no_lower"  # a queue that nobody asked for is not in the way
     trainer = trainer_for(*build("llava"), tmp_path, per_device_train_batch_size=rows)
-    assert cibext.attach(trainer).cib.queue == queue
+    handle = cibext.attach(trainer)
+    assert handle.options["queue"] == queue
+    trainer.train()
+    assert handle.options["queue"] == 64  # the data has only four samples
 
 
 def test_the_repr_shows_the_options(tmp_path):

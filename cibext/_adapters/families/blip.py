@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ..._torch import IGNORED, unwrap
 from .._adapter import Adapter, Batch, Seen
 from .._hooks import Site
-from ._family import Family, has_stock_forward
+from ._shared import has_stock_forward
 
 
 class BlipAdapter(Adapter):
@@ -51,6 +51,3 @@ class BlipAdapter(Adapter):
 
     def joint_feature(self, seen: Seen, batch: Batch) -> Tensor:
         return seen["joint"][:, 0]
-
-
-FAMILY = Family(("BlipForQuestionAnswering",), BlipAdapter)

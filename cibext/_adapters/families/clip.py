@@ -4,7 +4,6 @@ from typing import Any
 
 from .._hooks import Site
 from .._modules import ModuleAdapter
-from ._family import Family
 
 
 class TwoTowerAdapter(ModuleAdapter):
@@ -23,6 +22,3 @@ class TwoTowerAdapter(ModuleAdapter):
         )
         towers = {"visual": Site("vision_model"), "text": Site("text_model")}
         self.taps = {**self.taps, "unimodal": towers, "final": towers}
-
-
-FAMILY = Family(("CLIPModel", "SiglipModel", "Siglip2Model"), TwoTowerAdapter)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._torch import unwrap
 from .._adapter import Batch, Seen
 from .._hooks import Site
-from ._family import TEXT_KEYS, Family, PaperAdapter, has_stock_forward, prefix
+from ._shared import TEXT_KEYS, PaperAdapter, has_stock_forward, prefix
 
 
 class LxmertAdapter(PaperAdapter):
@@ -52,6 +52,3 @@ def _additive(mask: Tensor | None, rows: Tensor, dtype: torch.dtype) -> Tensor |
     if mask is None:
         return None
     return (1 - mask.expand(len(rows), -1)[rows, None, None].to(dtype)) * torch.finfo(dtype).min
-
-
-FAMILY = Family(("LxmertForQuestionAnswering", "LxmertModel"), LxmertAdapter)

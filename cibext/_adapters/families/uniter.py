@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._adapter import Batch, Seen, Tokens
 from .._hooks import Site
-from ._family import Family, PaperAdapter
+from ._shared import PaperAdapter
 
 
 class UniterAdapter(PaperAdapter):
@@ -31,6 +31,3 @@ class UniterAdapter(PaperAdapter):
         unpacked = {key: value for key, value in batch.items() if key not in ("attn_masks", "gather_index")}
         unpacked["visual_mask"], unpacked["text_mask"] = self._masks(batch)
         return super().recombine(unpacked, image=image, question=question)
-
-
-FAMILY = Family(("UniterForQuestionAnswering",), UniterAdapter)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._adapter import Batch, Features, Seen, Tokens
 from .._hooks import Site
-from ._family import Family, PaperAdapter, has_stock_forward
+from ._shared import PaperAdapter, has_stock_forward
 
 
 class UpDnAdapter(PaperAdapter):
@@ -36,6 +36,3 @@ class UpDnAdapter(PaperAdapter):
     def run(self, model: nn.Module, batch: Batch) -> Features:
         out = model(**batch)
         return Features(out, out.logits, out.joint, out.question, out.vision)
-
-
-FAMILY = Family(("UpDn",), UpDnAdapter)

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from .._adapter import Batch, Seen, Tokens
 from .._hooks import Site
-from ._family import Family, PaperAdapter
+from ._shared import PaperAdapter
 
 
 class VilbertAdapter(PaperAdapter):
@@ -35,6 +35,3 @@ class VilbertAdapter(PaperAdapter):
         if mask is not None and self._task_token:
             mask = pad(mask, (1, 0), value=1)
         return Tokens(seen["visual"], seen["text"], batch.get("image_attention_mask"), mask)
-
-
-FAMILY = Family(("VilbertForQuestionAnswering",), VilbertAdapter)

@@ -4,7 +4,7 @@ from typing import Any
 
 from .._adapter import Batch, Seen, Tokens
 from .._hooks import Site
-from ._family import TEXT_KEYS, Family, PaperAdapter, prefix, text_length
+from ._shared import TEXT_KEYS, PaperAdapter, prefix, text_length
 
 
 class ViltAdapter(PaperAdapter):
@@ -26,6 +26,3 @@ class ViltAdapter(PaperAdapter):
     def tokens(self, seen: Seen, batch: Batch) -> Tokens:
         sequence, mask, length = seen["sequence"], seen["mask"], text_length(batch)
         return Tokens(sequence[:, length:], sequence[:, :length], mask[:, length:], mask[:, :length])
-
-
-FAMILY = Family(("ViltForQuestionAnswering", "ViltModel"), ViltAdapter)

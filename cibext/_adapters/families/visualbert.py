@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._adapter import Batch, Seen, Tokens
 from .._hooks import Site
-from ._family import TEXT_KEYS, Family, PaperAdapter, prefix, text_length
+from ._shared import TEXT_KEYS, PaperAdapter, prefix, text_length
 
 
 class VisualBertAdapter(PaperAdapter):
@@ -34,6 +34,3 @@ class VisualBertAdapter(PaperAdapter):
         if batch.get("image_text_alignment") is not None:
             raise ValueError("image_text_alignment ties each image to its own question, so the two cannot be swapped.")
         return super().recombine(batch, image=image, question=question)
-
-
-FAMILY = Family(("VisualBertForQuestionAnswering", "VisualBertModel"), VisualBertAdapter)

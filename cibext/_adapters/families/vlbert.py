@@ -5,7 +5,7 @@ from typing import Any
 
 from .._adapter import Batch, Seen, Tokens
 from .._hooks import Site
-from ._family import Family, PaperAdapter
+from ._shared import PaperAdapter
 
 
 class VLBertAdapter(PaperAdapter):
@@ -33,6 +33,3 @@ class VLBertAdapter(PaperAdapter):
 
     def separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:
         return Tokens(seen["visual"], seen["text"], *self._masks(batch))
-
-
-FAMILY = Family(("VLBertForQuestionAnswering",), VLBertAdapter)

@@ -79,7 +79,7 @@ class Diagnostics:
         self._first, self._paths = self.effect.trains is None, None
         if self.effect.is_due(cib.beta):
             self._paths = self._trace(model, tap, seen, split(seen))
-        tokens = split(self.ratio.watch(seen, partial(self._groups, cib, seen, batch), cib.beta))
+        tokens = split(self.ratio.watch(seen, partial(self._groups, cib, seen, batch), cib.beta, tap))
         return tokens if self._paths is None else self.effect.watch(tokens)
 
     def record(self, cib: CIBLoss, terms: CIBOutput, has_image: bool, seen: Seen, must_be_used: bool) -> None:

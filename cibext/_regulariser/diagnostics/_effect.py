@@ -15,10 +15,6 @@ from ._gradient_paths import GradientPaths, Outcome, Weights
 _EAGER_TRIES = 8  # passes that are watched in a row; after those, one in `_RARELY` is, since each waits for the device
 _RARELY = 100
 _STRIKES = 3  # passes in which the regulariser should have changed a weight, and did not
-_REMEDY = (
-    "Unfreeze the modules before the tap (with LoRA, list the embeddings or the connector in modules_to_save), "
-    "or leave tap out, so that attach takes one that can train."
-)
 
 
 class EffectCheck:
@@ -125,7 +121,7 @@ class EffectCheck:
         if not all(trains) and not self._one_sequence and (known is None or all(known)):
             warnings.warn(
                 f"The {'text' if trains[0] else 'visual'} side of the '{self._tap}' tap reaches no trainable backbone "
-                f"parameter, so CIB changes only the other side. {_REMEDY}",
+                f"parameter, so CIB changes only the other side. To regularise both, unfreeze a module before it.",
                 stacklevel=2,
             )
 
@@ -133,7 +129,8 @@ class EffectCheck:
 def frozen_tap(tap: str) -> str:
     return (
         f"The '{tap}' tap reaches no trainable backbone parameter (it is detached, all before it is frozen, or only "
-        f"prompt tuning's virtual tokens train), so CIB cannot change the model. {_REMEDY}"
+        f"prompt tuning's virtual tokens train), so CIB cannot change the model. Unfreeze a module before the tap "
+        "(with LoRA, list the embeddings or the connector in modules_to_save), or leave tap out of attach()."
     )
 
 

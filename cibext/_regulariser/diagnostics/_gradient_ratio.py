@@ -12,7 +12,9 @@ from ... import _deferred_reads
 from ..._adapters import Seen
 
 _EVERY = 5  # forward passes
-_NEGLIGIBLE = 0.002  # at 0.001, SmolVLM's upper_v fell no further than with beta 0
+# At a ratio of 0.001, SmolVLM's upper_v at the embedding tap fell no further than with beta 0. At the final tap, where
+# the task does not hold the tokens in place, it fell tenfold.
+_NEGLIGIBLE, _NEGLIGIBLE_AT_FINAL = 2e-3, 2e-4
 _PATIENCE, _FEWEST = 10, 3  # measurements under one beta: in a run that goes on, and in one that has ended
 
 # For each site, the groups of rows that are judged together: their name, and a [B, S] mask or None for all rows.
@@ -27,13 +29,13 @@ class GradientRatio:
         self._beta: Any = None
         self._low: list[float] | None = []  # the measurements under that beta; None once the run has been judged
 
-    def watch(self, seen: Seen, groups: Callable[[], Groups], beta: Any) -> Seen:
+    def watch(self, seen: Seen, groups: Callable[[], Groups], beta: Any, tap: str) -> Seen:
         """What the regulariser should read instead of `seen`: on a measured pass, views of its own."""
         regular = self._passes % _EVERY == 0
         self._passes += 1
         if not (regular or self.wanted):
             return seen
-        self.wanted = False
+        self.wanted, self._least = False, _NEGLIGIBLE_AT_FINAL if tap == "final" else _NEGLIGIBLE
         chosen = {name: rows for name, rows in groups().items() if seen[name].grad_fn is not None}
         if not any(chosen.values()):
             return seen
@@ -49,7 +51,7 @@ class GradientRatio:
             largest, self._low = max(self._low), None
             warnings.warn(
                 f"CIB is negligible in this run: at beta={self._beta:g}, its gradient has been at most {largest:.2g} "
-                "of the task's (cib/gradient_ratio). Runs in which it had an effect were at 0.03 or more. Raise beta.",
+                "of the task's (cib/gradient_ratio). Raise beta tenfold or more.",
                 stacklevel=2,
             )
 
@@ -64,7 +66,7 @@ class GradientRatio:
         if self._low is None or not 0 < ratio < torch.inf:  # `EffectCheck` speaks for a gradient of 0
             return
         earlier, self._beta = self._low if beta == self._beta else [], beta  # a schedule may yet raise beta
-        self._low = [*earlier, ratio] if ratio < _NEGLIGIBLE else None
+        self._low = [*earlier, ratio] if ratio < self._least else None
         self.finish(_PATIENCE)
 
 

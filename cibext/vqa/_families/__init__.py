@@ -7,4 +7,4 @@ from cibext.vqa._families.decoder import DecoderGenerator
 
 __all__ = ["CLASSIFIERS", "GENERATORS", "Classifier", "Generator", "Inputs", "Padded", "Rescore"]
 
-GENERATORS = [BlipGenerator(), DecoderGenerator()]
+GENERATORS: list[Generator] = [BlipGenerator(), DecoderGenerator()]

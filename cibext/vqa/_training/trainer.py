@@ -11,7 +11,6 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import PrinterCallback
 
 from cibext.backbones import find_handle
-from cibext.nn import DEFAULTS
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._files import write_json
@@ -155,8 +154,7 @@ class _Checkpoints(TrainerCallback):
         if state.is_world_process_zero:
             write_json(self._run.path / "log.json", [entry for entry in state.log_history if "loss" in entry])
             if (handle := find_handle(self._model)) is not None:  # by now the first batch has made its choices too
-                used = {name: getattr(handle.cib, name) for name in DEFAULTS}
-                self._run.add_once("cib", used | {"tap": handle.tap, "estimator_lr": handle.cib.fitter.rate})
+                self._run.add_once("cib", handle.options)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         sharing.wait()  # each process writes its own random state

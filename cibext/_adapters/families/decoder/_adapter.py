@@ -18,7 +18,7 @@ from ._sequences import SequencePairing, refusal
 
 _VISUAL_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 _IMAGE_INPUTS = ("pixel_values", "image_hidden_states", "mm_encoder_outputs", "image_embeds", "image_patches")
-_BETAS = {"embedding": 1e-3, "final": 1e-4}  # for normalised tokens, up to `_FULL_BETA_WIDTH`
+_BETAS = {"embedding": 1e-3, "final": 3e-4}  # for normalised tokens, up to `_FULL_BETA_WIDTH`
 _FULL_BETA_WIDTH = 768
 
 

@@ -1,19 +1,13 @@
-"""What a family's file declares."""
+"""What the families' adapters share."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
 from .._adapter import Adapter
 
 TEXT_KEYS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
-
-
-class Family(NamedTuple):
-    classes: tuple[str, ...]  # by name, so that importing cibext does not import transformers
-    adapter: Callable[[Any], Adapter]
-    claims: Callable[[Any], bool] | None = None  # asked about a model whose class no family names
 
 
 class PaperAdapter(Adapter):
