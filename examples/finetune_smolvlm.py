@@ -39,6 +39,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--optim", default="adamw_torch_fused", help="Trainer's name for it, such as paged_adamw_8bit")
     parser.add_argument("--checkpointing", action="store_true", help="recompute activations to save memory")
+    parser.add_argument("--attention-only", action="store_true", help="leave the connector frozen")
     parser.add_argument("--beta", type=float, help="in place of the one that attach chooses; 0 switches CIB off")
     parser.add_argument(
         "--probe-size", type=int, default=32, help="held-out questions on which the task loss is followed"
@@ -89,7 +90,8 @@ def main() -> None:
     model: Any = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
 
     # With the connector trained too, CIB acts on the image tokens that the language model reads.
-    lora = LoraConfig(r=8, target_modules=r".*text_model.*\.[qkvo]_proj", modules_to_save=["connector"])
+    connector = None if args.attention_only else ["connector"]
+    lora = LoraConfig(r=8, target_modules=r".*text_model.*\.[qkvo]_proj", modules_to_save=connector)
     trainer: Any = SFTTrainer(
         model=model,
         args=SFTConfig(

@@ -1,4 +1,4 @@
-"""Checks an installation: its fit to the NVIDIA driver, and every op against its float64 twin on every device."""
+"""Checks an installation: its fit to the NVIDIA driver, and every op against its float64 reference on every device."""
 
 from collections.abc import Iterator
 from typing import Any

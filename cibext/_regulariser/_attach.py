@@ -56,7 +56,7 @@ def attach(
         processor: The model's processor. If the labels cover the prompt as well as the answer, its chat template is
             used to find the question. The default is the Trainer's.
         estimator_lr: The constant learning rate of the Adam optimiser that fits the critic and any learned density.
-            The default is 1e-3 up to a token width of 64, and falls with the square root of the width above that.
+            The default is 1e-3 up to a token width of 128, and 1e-3 × 128 / width above that.
         **options: Arguments of `CIBLoss`, such as `beta`, `normalize` or `queue`. With `density="learned"`, the
             density's input is read at the embedding tap.
 

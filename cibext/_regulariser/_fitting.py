@@ -20,7 +20,7 @@ from .. import _torch
 from ..nn import CIBLoss, Queue
 from . import _opaque, _processes
 
-_LR, _FULL_LR_WIDTH = 1e-3, 64
+_LR, _FULL_LR_WIDTH = 1e-3, 128
 _QUEUE, _SMALL_BATCH = 64, 16  # a batch of fewer samples gets a queue of that length
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
 
@@ -50,7 +50,7 @@ class Fitter(nn.Module):
     def rate(self) -> float:
         """Adam moves every weight by about this much, which changes a wider layer's output by more."""
         width = max(self.cib.visual_dim, self.cib.text_dim)
-        return _LR * min(1, math.sqrt(_FULL_LR_WIDTH / width)) if self.lr is None else self.lr
+        return _LR * min(1, _FULL_LR_WIDTH / width) if self.lr is None else self.lr
 
     def moments(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Adam's two averages for a weight. They are made on demand, as LoRA or `spectral_norm` may add a weight."""
