@@ -43,7 +43,7 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
         torch.manual_seed(seed)
         cibext.attach(model)
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=steps, default_root_dir=tmp_path, **QUIET)
-        trainer.fit(Module(model), [batch], ckpt_path=checkpoint)
+        trainer.fit(Module(model), torch.utils.data.DataLoader([batch], batch_size=None), ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
         return model.state_dict()
 
