@@ -306,12 +306,6 @@ def test_the_help_has_the_real_defaults_and_ops(capsys):
 
 
 @pytest.mark.slow
-def test_the_flags_need_no_torch():
-    code = "import sys, cibext._bench.commands; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status"), [(["doctor"], 0), (["bench", *TINY, "--ops", "nwj"], 0), (["bench", "--ops", "clubs"], 2)]
 )

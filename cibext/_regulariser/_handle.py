@@ -50,7 +50,7 @@ class Handle:
     @property
     def cib(self) -> CIBLoss:
         """The `CIBLoss`, the same object as `model.cib`. To replace it, assign another one to either attribute."""
-        if self._model is not None and not torch.compiler.is_compiling():
+        if self._model is not None:
             assigned = getattr(self._model, ATTRIBUTE)
             if assigned is not self._cib:
                 self.cib = assigned

@@ -88,6 +88,8 @@ class CibTerm(Term):
             handle._diagnostics.finish()
         finally:
             handle._diagnostics.restart()
+            if self._migration is not None:
+                self._migration.close()
 
     def on_optimizer(self, optimizer: Any, is_new: bool) -> None:
         """`param_groups` lists the critic. FSDP and DeepSpeed would take it for a part of the model."""

@@ -62,14 +62,17 @@ class Migration:
 
     @contextmanager
     def loading_model(self) -> Iterator[None]:
-        children = _torch.children(self._model)
         if self._names("pytorch_model_fsdp.bin", rb"format_version"):  # FSDP looks for each key among the modules
-            children["cib"] = _plain_copy(self._model.cib)
+            _torch.children(self._model)["cib"] = _plain_copy(self._model.cib)
         try:
             yield
         finally:
             if self._stand_in is None:
-                children.pop("cib", None)
+                self.close()
+
+    def close(self) -> None:
+        """Takes any stand-in out of the model."""
+        _torch.children(self._model).pop("cib", None)
 
     @contextmanager
     def loading_optimizer(self) -> Iterator[None]:

@@ -192,3 +192,11 @@ def test_a_layer_of_the_critic_may_be_reparametrised_after_attach():
     assert not any(torch.equal(weight, start[name]) for name, weight in weights(handle.cib).items())
     again.load_state_dict(model.state_dict())
     assert_close(again(*pairs(1)), model(*pairs(1)), rtol=0, atol=0)
+
+
+def test_a_loss_that_is_assigned_to_a_compiled_model_is_used_and_fitted():
+    model, handle = towers()
+    model.cib = new = cibext.CIBLoss(8, beta=0.5, hidden_dim=4)
+    torch.compile(model, backend="aot_eager")(*pairs(0)).backward()
+    torch.compiler.reset()
+    assert handle.cib is new and new.fitter.critic_step == 1

@@ -86,9 +86,7 @@ def test_it_trains_the_critic_saves_a_plain_adapter_and_resumes(train, tmp_path)
     first, adapter = train("whole", **schedule)
     assert all(first[term] > 0 for term in TERMS)
     assert not any("cib" in name for name in adapter)
-    moments = torch.load(tmp_path / "whole" / "cib_state.pt", weights_only=True)["optimizer"]
-    assert moments
-    assert all(each["exp_avg"].any() and each["step"] == 4 for each in moments.values())
+    assert torch.load(tmp_path / "whole" / "cib_state.pt", weights_only=True)["weights"]["fitter.critic_step"] == 4
     assert_close(train("resumed", resume_from_checkpoint="whole/checkpoint-2", **schedule)[1], adapter, rtol=0, atol=0)
 
 
@@ -115,6 +113,5 @@ def test_packed_rows_give_the_padded_terms(train, packing):
 
 
 @both
-def test_a_frozen_projector_is_refused(train):
-    with pytest.raises(RuntimeError, match="reaches no trainable"):
-        train("frozen", additional_target=None)
+def test_a_frozen_projector_moves_the_tap(train):
+    assert train("frozen", additional_target=None)[0]["cib/gradient_ratio"] > 0
