@@ -54,9 +54,11 @@ class Fitter(nn.Module):
 
     def moments(self, name: str, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Adam's two averages for a weight. They are made on demand, as LoRA or `spectral_norm` may add a weight."""
-        mean, square = keys = moment_names(name)
-        for key in keys if not hasattr(self, mean) else ():
-            self.register_buffer(key, torch.zeros_like(weight))
+        mean, square = moment_names(name)
+        if not hasattr(self, mean):
+            with torch.inference_mode(False):  # `state_dict` may be called in that mode
+                self.register_buffer(mean, torch.zeros_like(weight))
+                self.register_buffer(square, torch.zeros_like(weight))
         return getattr(self, mean), getattr(self, square)
 
     def follow(self, like: Tensor) -> None:

@@ -67,13 +67,10 @@ class Options:
 
     def whole_copy(self, cib: CIBLoss) -> CIBLoss:
         """A copy of a loss that FSDP has sharded."""
-        options: dict[str, Any] = {name: getattr(cib, name) for name in DEFAULTS} | {
-            "critic": self.given.get("critic", "concat")
-        }
-        if isinstance(options["critic"], nn.Module):
+        if isinstance(critic := self.given.get("critic", "concat"), nn.Module):
             raise ValueError("Do not pass model.cib to fully_shard: every process fits a whole critic of its own.")
         with torch.random.fork_rng(devices=[]):
-            whole = CIBLoss(**options)
+            whole = CIBLoss(critic=critic, **{name: getattr(cib, name) for name in DEFAULTS})
         whole.load_state_dict({key: getattr(x, "full_tensor", x.clone)() for key, x in cib.state_dict().items()})
         whole.options = self
         Fitter(whole, cib.fitter.lr, chooses_queue=cib.fitter.chooses_queue)
@@ -152,7 +149,7 @@ class Options:
             elif name == "queue":
                 cib.fitter.use_queue(round(value))
             elif name == "tap":
-                self.tap = value if value in self.adapter.taps else self.tap
+                self.tap = value if value in self.adapter.taps else self.tap  # an adapter may have no "embedding"
             else:
                 setattr(cib, name, value)
 

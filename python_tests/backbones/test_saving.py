@@ -60,6 +60,8 @@ def test_a_given_option_goes_before_a_saved_one_and_a_state_dict_without_cib_loa
 @pytest.mark.parametrize("rows", [4, 32])
 def test_an_ema_that_starts_before_training_needs_no_thought(rows):
     model, handle = towers()
+    with torch.inference_mode():
+        model.state_dict()
     copied, shadow, averaged = copy.deepcopy(model).eval(), copy.deepcopy(model.state_dict()), AveragedModel(model)
     optimizer = torch.optim.AdamW(model.parameters())
     for step in range(3):
