@@ -114,42 +114,19 @@ CIB_DEVICE unsigned real_rows(const Tensor& mask, int64_t group, int64_t first, 
 
 CIB_DEVICE bool has_bit(unsigned bits, int k) { return (bits >> k) & 1; }
 
-// The threads that share a row: a warp, or the block, which is then a struct in shared memory.
-struct OneWarp {
-  static CIB_DEVICE int size() { return kWarp; }
-  static CIB_DEVICE int rank() { return lane_index(); }
-  static CIB_DEVICE double sum(double x) { return warp_sum(x); }
-  template <class T>
-  static CIB_DEVICE T max(T x) {
-    return warp_max(x);
-  }
-};
-
-template <class T>
-struct WholeBlock {
-  static CIB_DEVICE int size() { return static_cast<int>(blockDim.x); }
-  static CIB_DEVICE int rank() { return thread_index(); }
-  CIB_DEVICE double sum(double x) { return sums.sum(x); }
-  CIB_DEVICE T max(T x) { return maxima.max(x); }
-
-  BlockReduce<double> sums;
-  BlockReduce<T> maxima;
-};
-
-// A team walks row i of a pair matrix: f(j, entry, whether j is a real row other than i).
-template <class Team = OneWarp, class T, class F>
+// A warp walks row i of a pair matrix: f(j, entry, whether j is a real row other than i).
+template <class T, class F>
 CIB_DEVICE void walk_row(const T* entries, int64_t count, const Tensor& mask, int64_t group, int64_t i, F f) {
   constexpr int kInFlight = 4;
-  const int step = Team::size();
 #pragma unroll 1
-  for (int64_t first = Team::rank(); first < count; first += kInFlight * step) {
+  for (int64_t first = lane_index(); first < count; first += kInFlight * kWarp) {
     T entry[kInFlight];
 #pragma unroll
-    for (int u = 0; u < kInFlight; ++u) entry[u] = entries[least(first + u * step, count - 1)];
+    for (int u = 0; u < kInFlight; ++u) entry[u] = entries[least(first + u * kWarp, count - 1)];
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
-      const int64_t j = first + u * step;
-      if (j < count) f(j, entry[u], j != i && (!mask.present() || is_real(mask, group, j)));
+      const int64_t j = first + u * kWarp;
+      if (j < count) f(j, entry[u], j != i && is_real(mask, group, j));
     }
   }
 }
