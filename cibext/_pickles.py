@@ -46,6 +46,7 @@ _MOVED: dict[str, State] = {
     **dict.fromkeys(("backbones._compact", "backbones._encoders"), _of(*_FAMILIES)),
     "backbones._adapter": _of(_adapter, _modules),
     "backbones._decoders": {"DecoderAdapter": DecoderAdapter},
+    "backbones._attach": {"Handle": Handle},
     "backbones._handle": {"Handle": Handle},
     "backbones._modules": _of(_modules),
     "backbones._outside": {"Outside": _Dropped},

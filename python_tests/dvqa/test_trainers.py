@@ -91,7 +91,8 @@ def test_with_lora_it_starts_at_tau_saves_as_usual_and_resumes(tmp_path):
 
 def test_answer_aware_spares_rows_that_share_an_answer(tmp_path):
     def make():
-        same = chat.dataset("prompt").map(lambda row: {"completion": chat.dataset("prompt")[0]["completion"]})
+        answer = chat.dataset("prompt")[0]["completion"]  # `map` pickles all that its function refers to
+        same = chat.dataset("prompt").map(lambda row: {"completion": answer})
         return sft(*chat.smolvlm(), tmp_path, same)
 
     assert update(make, 1.0, answer_aware=True)[1]["dvqa/sample"] == 0 < update(make, 1.0)[1]["dvqa/sample"]

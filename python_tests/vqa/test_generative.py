@@ -158,7 +158,7 @@ def test_lora_with_cib_and_dvqa_gives_a_peft_folder(toy, bases, tmp_path, monkey
         ("", {}),
         ("--beta 1e-4 --queue 0 --no-detach-text", {"beta": 1e-4, "queue": 0, "detach_text": False}),
         ("--no-normalize --tap embedding", {"normalize": False, "beta": 1e-4}),
-        ("--tap final --text-weight 1 --detach-text", {"tap": "final", "beta": 1e-4}),
+        ("--tap final --text-weight 1 --detach-text", {"tap": "final", "beta": 3e-4}),
     ],
 )
 def test_attach_chooses_what_is_left_out_and_the_run_says_what(toy, bases, tmp_path, cli, monkeypatch, flags, changes):
