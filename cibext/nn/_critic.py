@@ -41,6 +41,14 @@ def gather_rows(a: Tensor, b: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Ten
     return a, b, real.squeeze(1) != 0
 
 
+def _filled(rows: Tensor, real: Tensor) -> Tensor:
+    """With a copy of a real row in each empty place. A user's critic may divide by a row's norm."""
+    if not len(rows):
+        return rows
+    some = rows.detach().index_select(0, real.long().argmax(0, keepdim=True))
+    return rows.where(real[:, None], some.where(real.any(), 1))
+
+
 class _Projection(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
@@ -117,7 +125,7 @@ class Critic(nn.Module):
             older, real = self.queue(rows_l, mask)
             rows_l, mask = torch.cat([rows_l, older.to(rows_l.dtype)]), torch.cat([mask, real])
         if self.scorer is not None:
-            scores = scored_by(self.scorer, rows_v, rows_l)
+            scores = scored_by(self.scorer, _filled(rows_v, mask[: len(rows_v)]), _filled(rows_l, mask))
         else:
             assert weight is not None
             rows_v, rows_l = rows_v.to(weight.dtype), rows_l.to(weight.dtype)

@@ -156,3 +156,18 @@ def test_a_steady_drift_is_taken_out_exactly():
         rows = torch.full((2, 8), 0.5 * step) + torch.tensor([[-1.0], [1.0]])
         negatives, _ = cib.critic.queue(rows, real)
     assert_close(negatives, rows.repeat(8, 1))
+
+
+class Cosine(torch.nn.Module):
+    def forward(self, x, y):
+        return (x / x.norm(dim=1, keepdim=True)) @ (y / y.norm(dim=1, keepdim=True)).T
+
+
+@pytest.mark.parametrize("images", [3, 2, 0])
+def test_empty_places_and_text_only_samples_change_nothing_for_a_critic_that_divides_by_norms(images):
+    torch.manual_seed(0)
+    tokens = torch.randn(3, 4, 8, requires_grad=True), torch.randn(3, 5, 8, requires_grad=True)
+    queued, plain = (cibext.CIBLoss(8, critic=Cosine(), lower="infonce", queue=size) for size in (64, 0))
+    found = queued(*tokens, (torch.arange(3) < images)[:, None].expand(3, 4)).lower_vl
+    expected = plain(*(x[:images] for x in tokens)).lower_vl if images else 0 * sum(x.sum() for x in tokens)
+    assert_close(*((value, torch.autograd.grad(value, tokens)) for value in (found, expected)))
