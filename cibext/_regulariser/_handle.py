@@ -110,9 +110,8 @@ class Handle:
             ```
         """
         values = {} if self.output is None else {**self.output._asdict(), "task_loss": self._task_loss}
-        found = {name: x.item() for name, x in values.items() if x is not None} | {
-            "gradient_ratio": self.gradient_ratio
-        }
+        found = {name: x.item() for name, x in values.items() if x is not None}
+        found["gradient_ratio"] = self.gradient_ratio
         return {f"cib/{name}": value for name, value in found.items() if value is not None}
 
     def scaled_loss(self) -> Tensor:
@@ -294,11 +293,10 @@ class Handle:
         extras = dict(zip(("x_v", "x_l"), split(inputs), strict=False)) if inputs else {}
         if (boundaries := self.adapter.sample_boundaries(batch)) is not None:
             extras["cu_seqlens"] = boundaries.to(tokens.t_v.device)
-        terms = cib(*tokens, **extras)
-        has_image = self.adapter.has_image(batch)
-        output = self._deliver(
-            output, terms if zero is None else terms._replace(loss=terms.loss + zero), given, has_image
-        )
+        terms, has_image = cib(*tokens, **extras), self.adapter.has_image(batch)
+        if zero is not None:
+            terms = terms._replace(loss=terms.loss + zero)
+        output = self._deliver(output, terms, given, has_image)
         if not torch.compiler.is_compiling():
             self._diagnostics.record(cib, self.output, has_image, seen, self.add_to_loss and self._step is None)
         return output
@@ -316,7 +314,7 @@ class Handle:
         if self._task_loss is not None and share is not None:
             self._task_loss = self._task_loss / share.to(self._task_loss.device).clamp(min=1e-12)
         adds = self.add_to_loss and task is not None and not (step is not None and step.withhold)
-        if not adds and _processes.count() > 1:
+        if not adds and _processes.has_group():  # DDP needs the link even in a group of one
             output = _outputs.link(output, terms.loss)
             terms = CIBOutput(*[term.clone() for term in terms])  # so that the link does not count as their use
         self.output = terms

@@ -7,8 +7,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if has_group() else 1
 
 
 def is_first() -> bool:

@@ -1,6 +1,6 @@
 """Loss terms in the Trainer's log."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,20 @@ class MeanLog(TrainerCallback):
     """Adds to each training log the mean of every term since the last one. Put it ahead of the callbacks that report.
 
     The terms go through a callback because an extra key in the model's output would end up in `predictions`.
-    The means are this process's, or with an `accelerator` those over all of its processes.
+    `reduce` averages a tensor over the processes; without it, the means are this process's.
     """
 
-    def __init__(self, prefix: str = "", accelerator: Any = None) -> None:
-        self._prefix, self._accelerator = prefix, accelerator
+    def __init__(self, prefix: str = "", reduce: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._prefix, self._reduce = prefix, reduce
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Any] = {}
+
+    @classmethod
+    def over_processes(cls, trainer: Any) -> "MeanLog":
+        """A log of the means over all of that Trainer's processes, put first among its callbacks."""
+        log = cls(reduce=lambda means: trainer.accelerator.reduce(means, "mean"))
+        trainer.callback_handler.callbacks.insert(0, log)
+        return log
 
     def add(self, terms: Mapping[str, Tensor], count: Tensor | int = 1) -> None:
         for name, term in terms.items():
@@ -32,7 +39,7 @@ class MeanLog(TrainerCallback):
         if "loss" in logs and self._sums:
             means = {name: total / self._counts[name] for name, total in self._sums.items() if self._counts[name]}
             values = torch.stack([mean.to(args.device) for mean in means.values()]) if means else torch.zeros(0)
-            values = values if self._accelerator is None else self._accelerator.reduce(values, "mean")
+            values = values if self._reduce is None else self._reduce(values)
             named = {self._prefix + name: value for name, value in zip(means, values.tolist(), strict=True)}
             logs.update(named)
             state.log_history[-1].update(named)  # the Trainer stored its copy before calling back

@@ -111,3 +111,15 @@ def test_two_ranks_equal_one_process(tmp_path):
         for results in ranks:
             assert_same(results[case][0], expected)
             assert (results[case][1] - moves).norm() < 0.01 * moves.norm()
+
+
+@pytest.mark.slow
+def test_ddp_in_a_group_of_one_finds_the_weights_that_only_the_regulariser_uses(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    case = "lxmert", "final", False, slice(None)
+    expected = two_steps(None, *case)[0]
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        assert_same(two_steps("ddp", *case)[0], expected)
+    finally:
+        torch.distributed.destroy_process_group()
