@@ -137,8 +137,7 @@ class _Objective(Term):
 
     def __init__(self, trainer: Trainer, objective: DVQA) -> None:
         self._trainer, self._objective = trainer, objective
-        self._log = MeanLog(accelerator=trainer.accelerator)
-        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._log = MeanLog.over_processes(trainer)
 
     @contextmanager
     def batch(self, model: Any, inputs: Any) -> Iterator[None]:

@@ -21,8 +21,7 @@ class Consistency(Term):
     def __init__(self, trainer: Any, backbone: nn.Module, weight: float) -> None:
         self._trainer, self._backbone, self._weight = trainer, backbone, weight
         self._adapter = adapter_for(backbone)
-        self._log = MeanLog(accelerator=trainer.accelerator)
-        trainer.callback_handler.callbacks.insert(0, self._log)
+        self._log = MeanLog.over_processes(trainer)
 
     @contextmanager
     def loss(self, inputs: Any, share: Any) -> Iterator[Any]:
