@@ -278,7 +278,7 @@ class Training(Config):
     )
     estimator_lr: Amount | None = setting(
         None,
-        "the constant learning rate of CIB's critic (default: 1e-3, and less for tokens wider than 64)",
+        "the constant learning rate of CIB's critic (default: 1e-3, and less for tokens wider than 128)",
         switched_on("cib", strict=False),
         _ESTIMATOR,
     )
