@@ -18,7 +18,7 @@ from cibext._bench.race import BASELINES
 from cibext._bench.table import markdown, memory, number, speed_up
 from cibext._formats import refuse_newer
 
-FORMAT_VERSION = 2  # version 1 lacks the cases' options, and reads as their defaults
+FORMAT_VERSION = 3  # earlier ones lack some of the cases' options, and read as their defaults
 RESULTS = Path(__file__).resolve().parent / "results"
 README = RESULTS.parents[1] / "README.md"
 MANUAL = RESULTS.parents[1] / "docs" / "benchmarks.md"

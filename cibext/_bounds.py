@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 class Bound(NamedTuple):
     share: Callable[[Rows], Tensor]  # each row's, whose mean over the real rows is the bound
     softplus: bool = False  # which `Rows.others` it takes
-    fused: int | None = None  # its number in the Bound enum of csrc/common/kernels.h, if the concat kernels have it
+    fused: int | None = None  # its number in the Bound enum of csrc/common/kernels.h, if the kernels have it
 
 
 def _mine(rows: Rows) -> Tensor:
@@ -37,7 +37,7 @@ BOUNDS = {
 }
 
 
-def from_rows(name: str, matched: Tensor, others: Tensor, columns: int, mask: Tensor | None, reduction: str) -> Tensor:
+def from_rows(matched: Tensor, others: Tensor, mask: Tensor | None, columns: int, name: str, reduction: str) -> Tensor:
     """The bound, or each row's share of it. `mask` is over the columns, whose first are the rows."""
     real = matched.new_ones(columns, dtype=torch.bool) if mask is None else mask != 0
     negatives = real.sum() - 1

@@ -241,6 +241,15 @@ def row_terms(scores: Any, mask: Any, softplus: Any, cap: Any) -> None:
         raise TypeError(f"scores must be float32 or float64, not {scores.dtype}")
 
 
+def row_bound(matched: Any, others: Any, mask: Any, columns: Any, bound: Any, reduce: Any) -> None:
+    _like("others", others, "matched", matched)
+    if matched.dim() != 1 or len(matched) > columns or not matched.dtype == others.dtype == result_dtype(matched):
+        raise ValueError(f"matched and others must be float32 or float64, of one axis with at most {columns} entries")
+    if mask is not None:
+        integers("mask", mask, columns)
+        _dense("mask", mask, matched)
+
+
 def dot_row_terms(a: Any, b: Any, mask: Any, softplus: Any, cap: Any) -> None:
     _rows("a", a, a, (2,), "[N, H]")
     _rows("b", b, a, (2,), "[M, H]")

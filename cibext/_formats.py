@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_STATE_VERSION = 1  # of every module's state dict
+
+def _version(module: nn.Module) -> int:
+    return getattr(type(module), "STATE_VERSION", 1)
 
 
 def refuse_newer(what: object, version: int, newest: int) -> None:
@@ -18,7 +20,7 @@ def refuse_newer(what: object, version: int, newest: int) -> None:
 def version_state(module: nn.Module) -> None:
     """Give the module's state dict a version, and refuse a newer one before anything is loaded."""
     # A buffer, because safetensors drops a state dict's metadata and refuses extra state that is no tensor.
-    module.register_buffer("format_version", torch.tensor(_STATE_VERSION))
+    module.register_buffer("format_version", torch.tensor(_version(module)))
     module.register_state_dict_post_hook(_write)
     module.register_load_state_dict_pre_hook(_read)
 
@@ -26,11 +28,11 @@ def version_state(module: nn.Module) -> None:
 def _write(module: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     key = prefix + "format_version"
     if state[key] is not module.format_version:  # it is under keep_vars
-        state[key] = state[key].new_full((), _STATE_VERSION)  # garbage in a module built on the meta device
+        state[key] = state[key].new_full((), _version(module))  # garbage in a module built on the meta device
 
 
 def _read(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     # Weights saved by the papers' own classes have the same layout and no version.
-    version = state.setdefault(prefix + "format_version", module.format_version.new_full((), _STATE_VERSION))
+    version = state.setdefault(prefix + "format_version", module.format_version.new_full((), 1))
     if not version.is_meta:
-        refuse_newer(f"this {type(module).__name__} state dict", int(version), _STATE_VERSION)
+        refuse_newer(f"this {type(module).__name__} state dict", int(version), _version(module))

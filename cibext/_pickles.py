@@ -16,11 +16,12 @@ from ._adapters import DecoderAdapter, ModuleAdapter, _adapter, _hooks, _modules
 from ._adapters.families import blip, uniter, updn, vlbert
 from ._adapters.families.decoder._roles import RoleFinder
 from ._regulariser import Handle
+from ._regulariser._fitting import Fitter
 from ._regulariser._options import Options
 from .backbones import models
 from .backbones.models import _updn
 from .dvqa import DVQA, BiasBranches, SampleLoss, _branches
-from .nn import CIBLoss, _critic
+from .nn import DEFAULTS, CIBLoss, Queue, _critic
 
 State = dict[str, Any]
 
@@ -73,7 +74,9 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
     return install
 
 
-_upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue"} - state["_modules"].keys()) | state)
+_upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue", "widest"} - state["_modules"].keys()) | state)
+_upgrades(Fitter)(lambda state: {"spare": {}, "_again": None} | state)
+_upgrades(RoleFinder)(lambda state: state | {"_template_fits": bool(state["_template_fits"])})
 _upgrades(ModuleAdapter)(lambda state: {"_channels_first": {"visual": False, "text": False}} | state)
 _upgrades(BiasBranches)(lambda state: {"detach_joint": False} | state)
 _upgrades(blip.BlipAdapter)(lambda state: {"_pad_token_id": 0} | state)  # BLIP's own; `_dvqa` reads the model's
@@ -129,7 +132,14 @@ def _loss(state: State) -> State:
         width = critic.readout.in_features if critic else density.p_mu[0].out_features if density else 384
         state |= {"hidden_dim": width, "score_cap": critic.score_cap if critic else 10.0}
         state["logvar_range"] = density.logvar_range if density else (-4.0, 4.0)
-    return {"critic_embed": True, "visual_weight": 1.0, "text_weight": 1.0, "queue": 0, "detach_text": False} | state
+    later = ("critic_embed", "critic_dim", "visual_weight", "text_weight", "queue", "detach_text")
+    return {name: DEFAULTS[name] for name in later} | state
+
+
+@_upgrades(Queue)
+def _queue(state: State) -> State:
+    kept = {name: x for name, x in state["_buffers"].items() if name not in state["_non_persistent_buffers_set"]}
+    return state | {"_buffers": kept if "drift" in kept else kept | {"drift": kept["rows"][0] * 0}}
 
 
 @_upgrades(SampleLoss)

@@ -100,6 +100,21 @@ def is_unobserved() -> bool:
     )
 
 
+def is_compiled() -> bool:
+    """While `torch.compile` traces. Export must see what the compiler may leave opaque."""
+    return is_compiling() and not torch.compiler.is_exporting()
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` holds its values, and nothing is recording or transforming the ops on it."""
+    if is_compiling() or type(x) is not Tensor or x.is_meta or is_transformed() or _C._is_tracing():
+        return False
+    keys = _C._TorchDispatchModeKey
+    return not (
+        _C._len_torch_dispatch_stack() and (_C._get_dispatch_mode(keys.PROXY) or _C._get_dispatch_mode(keys.FAKE))
+    )
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its preparations for torch.func, which cost as much as a small kernel."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -127,6 +142,10 @@ def children(module: nn.Module) -> dict[str, Any]:
 def parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters, likewise."""
     return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def has_global_hooks() -> bool:

@@ -234,9 +234,10 @@ def _row_terms(scores: Tensor, mask: Tensor | None, softplus: bool, score_cap: f
     both = real[:rows, None] & real
     scores = torch.where(both, scores, 0)
     scores = scores if score_cap is None else score_cap * torch.tanh(scores / score_cap)
-    off = both & _off_diagonal(scores)
-    others = torch.where(off, -F.logsigmoid(-scores), 0).sum(1) if softplus else _logsumexp(scores, off)
-    return scores.diagonal(), others
+    off = both & _off_diagonal(scores) & (scores != -math.inf)  # a row of nothing else would have a NaN gradient
+    if softplus:
+        return scores.diagonal(), torch.where(off, -F.logsigmoid(-scores), 0).sum(1)
+    return scores.diagonal(), _logsumexp(scores, off).where(off.any(1), -math.inf)
 
 
 def _dot_row_terms(
@@ -258,7 +259,7 @@ def score_bound(
     _checks.score_bound(scores, bound, mask, score_cap, reduction)
     scores, mask = scores.to(_checks.result_dtype(scores)), _bounds.over_columns(mask, scores.shape[1])
     matched, others = _row_terms(scores, mask, _bounds.BOUNDS[bound].softplus, score_cap)
-    return _bounds.from_rows(bound, matched, others, scores.shape[1], mask, reduction)
+    return _bounds.from_rows(matched, others, mask, scores.shape[1], bound, reduction)
 
 
 def _real_sides(a: Tensor, b: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def without_clipping(monkeypatch):
+    """The paper's critic is then fitted by torch's Adam as it is, which earlier releases used."""
+    monkeypatch.setattr("cibext._regulariser._adam._LEAST_LIMIT", float("inf"))
+
+
 def pytest_configure():
     """NVIDIA's images switch TF32 on, which would put every reference 4e-4 out."""
     torch.set_float32_matmul_precision("highest")

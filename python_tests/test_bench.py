@@ -12,12 +12,15 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+import cibext
 from benchmarks import critics, report
 from cibext import ops
 from cibext._bench import commands, machine, plot, race, table
 from cibext._bench.cases import LOSSES, OPS, Case
 from cibext._bounds import BOUNDS
 from cibext.cli import main
+
+from .backbones.families import build
 
 CPU = torch.device("cpu")
 TINY = ["--batch", "4", "--tokens", "3", "--dim", "8", "--hidden", "8", "--device", "cpu", "--no-compile"]
@@ -40,6 +43,7 @@ def test_the_baselines_compute_what_the_ops_do(op, ragged):
 
 OPTIONS = [
     {"batch": 1},
+    {"fitted": True, "critic_dim": 5, "detach_text": True},
     {"batch": 1, "queue": 5, "varying": True},
     {"queue": 20, "lower": "mine", "critic_embed": False},
     {"critic": "dot", "lower": "infonce", "queue": 3},
@@ -57,7 +61,7 @@ TWO_WIDTHS = [{"op": "loss", "text_dim": 5}, {"op": "loss", "text_dim": 30, "den
 
 @pytest.mark.parametrize("options", [{"op": op} | each for op in LOSSES for each in OPTIONS] + TWO_WIDTHS, ids=str)
 @pytest.mark.parametrize("ragged", [False, True])
-def test_the_eager_baseline_follows_each_option_of_the_loss(options, ragged):
+def test_the_eager_baseline_follows_each_option_of_the_loss(options, ragged, without_clipping):
     case = replace(Case("loss", 8, 6, 4, 12, 10, ragged=ragged), **options)
     entrants = race.Race(case, CPU, ["eager"]).steps
     ours, theirs = (race._second_call(entrants[name], CPU) for name in ("cibext", "eager"))
@@ -171,8 +175,8 @@ def test_results_of_the_first_release_open_and_newer_ones_are_refused(tmp_path, 
     (tmp_path / "cpu-old.json").write_text(json.dumps(document))
     report.main(tmp_path)
     assert re.search(r"(?s)`club` \| 148 .* 3×.*met +loss .* over eager: 3\.00", capsys.readouterr().out)
-    (tmp_path / "cpu-old.json").write_text(json.dumps(document | {"format_version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    (tmp_path / "cpu-old.json").write_text(json.dumps(document | {"format_version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         report.main(tmp_path)
 
 
@@ -243,15 +247,48 @@ def test_the_plot_holds_every_peak_that_was_measured_even_zero(monkeypatch, tmp_
 @pytest.mark.parametrize(
     ("kind", "sizes", "case"),
     [
-        ("llava", {"text_config": {"hidden_size": 64}, "vision_config": {"hidden_size": 24}}, "decoder 1x47x64"),
-        ("clip", {"text_config": {"hidden_size": 16}, "vision_config": {"hidden_size": 24}}, "loss 1x(2+20)x(24,16)"),
-        ("blip", {"text_config": {"hidden_size": 16}, "vision_config": {"hidden_size": 24}}, "loss 1x(2+20)x(24,16)"),
-        ("vilt", {"hidden_size": 12}, "loss 1x(2+20)x12"),
+        (
+            "llava",
+            {"text_config": {"hidden_size": 64}, "vision_config": {"hidden_size": 24}},
+            "decoder 1x73x64 bfloat16 varying length attach",
+        ),
+        (
+            "clip",
+            {"text_config": {"hidden_size": 16}, "vision_config": {"hidden_size": 24}},
+            "loss 1x(2+20)x(24,16) float32 attach",
+        ),
+        (
+            "blip",
+            {"text_config": {"hidden_size": 16}, "vision_config": {"hidden_size": 24}},
+            "loss 1x(2+20)x(24,16) float32 attach",
+        ),
+        ("vilt", {"hidden_size": 12}, "loss 1x(2+20)x12 float32 attach"),
     ],
 )
 def test_a_models_config_gives_the_widths(capsys, tmp_path, kind, sizes, case):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | sizes))
-    assert timed(capsys, "--model", str(tmp_path), "--batch", "1", "--tokens", "2") == [f"{case} float32"]
+    assert timed(capsys, "--model", str(tmp_path), "--batch", "1", "--tokens", "2") == [case]
+
+
+@pytest.mark.parametrize(
+    "given", [{}, {"critic": "dot"}, {"terms": "no_lower"}, {"queue": 3, "critic_dim": 4}], ids=str
+)
+def test_an_attached_case_has_the_options_that_attach_chooses(given):
+    model, batch = build("llava")
+    handle = cibext.attach(model, **given)
+    model(**batch)
+    module = Case("decoder", batch=4, dim=handle.cib.visual_dim, **given).attached(given).module()
+    module.beta = handle.cib.beta
+    assert module.extra_repr() == handle.cib.extra_repr() and module.fitter.rate == handle.cib.fitter.rate
+
+
+@pytest.mark.parametrize("options", [{}, {"lower": "mine"}], ids=str)
+def test_the_compiled_baseline_is_plain_pytorch_throughout(options):
+    graphs, case = [], Case("decoder", 1, 6, 4, 12, 10, critic_dim=5, **options).attached(["critic_dim"])
+    torch.compiler.reset()
+    backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    torch.compile(race.Eager().decoder, fullgraph=True, backend=backend)(**case.arguments(CPU))
+    assert len(graphs) == 1 and "cibext" not in graphs[0]
 
 
 def test_torchs_deprecation_warnings_are_kept_out(capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Counting, on a CPU, the calls that would make a GPU's host wait."""
+"""Counting, on a CPU, the calls that would make a GPU's host wait, and those that would be launches."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -18,6 +18,19 @@ class _Counter(TorchDispatchMode):
         by_mask = by_mask and any(index is not None and index.dtype == torch.bool for index in args[1])
         sized_by_data = name == "repeat_interleave" and (kwargs or {}).get("output_size") is None
         self.count += name in _READS or by_mask or sized_by_data
+        return func(*args, **kwargs or {})
+
+
+class Ops(TorchDispatchMode):
+    """The names of torch's own ops that compute."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "aten" and not func.is_view and "empty" not in func.name():
+            self.names.append(func.name())
         return func(*args, **kwargs or {})
 
 

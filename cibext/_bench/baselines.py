@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cibext.nn._pairing import fold, match, split_gaussian
 from cibext.ops._dense import linear
+from cibext.ops.queue import plain_exchange
 
 
 def _row_mean(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -52,6 +53,13 @@ def _square_gaps(t_v: Tensor, t_l: Tensor, mask_v: Any, mask_l: Any) -> tuple[Te
 def _layer(layer: Any, rows: Tensor) -> Tensor:
     """By the faster of torch's own two matrix libraries."""
     return linear(rows, layer.weight, layer.bias, kernel=False)
+
+
+def _folded(rows: Tensor, width: int) -> Tensor:
+    """By parts. The compiler would fuse the gradient of `fold` into the loop over the tokens, and halve its speed."""
+    parts = [F.pad(part, (0, width - part.shape[1])) for part in rows.split(width, 1)]
+    counts = (rows.shape[1] - 1 - torch.arange(width, device=rows.device)) // width + 1
+    return sum(parts) * counts.to(rows.dtype).rsqrt()
 
 
 def _has_default_terms(module: Any) -> bool:
@@ -139,21 +147,25 @@ class Eager:
             _layer(critic.hidden_v, v), _layer(critic.hidden_l, text), readout.weight[0], readout.bias
         )
 
-    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor, detach_text: bool) -> tuple[Tensor, ...]:
         """The same where both sides are rows of `t`. Normalised rows can afford E[t²] − E[t]²."""
         weights = torch.stack([mask.to(t.dtype) / mask.sum(1, keepdim=True) for mask in (mask_v, mask_l)], 1)
         means = weights @ t
-        variances = (weights.sum(1) * t.square().sum(2)).sum(1) - means.square().sum((1, 2))
+        sides = (weights * t.square().sum(2)[:, None]).sum(2) - means.square().sum(2)
         # With `unbind`, torch 2.13's compiled backward pass overwrites `means` while it still needs the two halves.
         mean_v, mean_l = means[:, 0], means[:, 1]
-        return (1.5 * variances + ((mean_v - mean_l) ** 2).sum(1) / 2).mean(), mean_v, mean_l
+        variance_l, mean_l = (sides[:, 1].detach(), mean_l.detach()) if detach_text else (sides[:, 1], mean_l)
+        return (1.5 * (sides[:, 0] + variance_l) + ((mean_v - mean_l) ** 2).sum(1) / 2).mean(), mean_v, mean_l
 
     def _lower(self, critic: Any, v: Tensor, text: Tensor, mask: Tensor | None = None) -> Tensor | float:
-        """The queue and MINE's moving average are the module's own, which are plain PyTorch."""
-        if critic.queue is not None:
-            mask = torch.ones_like(text[:, 0], dtype=torch.bool)
-            older, real = critic.queue(text, mask)
-            text, mask = torch.cat([text, older]), torch.cat([mask, real])
+        if critic.widest is not None:
+            v, text = (_folded(rows, min(critic.widest, rows.shape[1])) for rows in (v, text))
+        if (queue := critic.queue) is not None:
+            real = torch.ones_like(text[:, 0], dtype=torch.bool)
+            older, mask = plain_exchange(text.detach(), real, queue.rows, queue.calls, queue.drift)
+            text = torch.cat([text, older])
+            alone = mask.sum() < 2  # as in the first call, which must leave the weights as they are
+            mask = mask | alone
         if len(text) < 2:
             return 0.0
         if critic.scorer is not None:
@@ -165,14 +177,15 @@ class Eager:
             scores = self._pair_scores(critic, v, text)
         scores = critic.score_cap * torch.tanh(scores / critic.score_cap)
         value = self.score_bound(scores, critic.lower, mask)
-        return value if critic.average is None else critic.average(value, scores.diagonal(), mask)
+        value = value if queue is None else value * ~alone
+        return value if critic.average is None else critic.average(value, scores.diagonal(), mask, bare=True)
 
     def _total(self, module: Any, terms: Tensor, mean_v: Tensor, mean_l: Tensor) -> Tensor:
         return module.beta * (terms - self._lower(module.critic, mean_v, mean_l))
 
     def loss(self, module: Any, t_v: Tensor, t_l: Tensor, mask_v: Any, mask_l: Any) -> Tensor:
         """CIBLoss, with the options and parameters of `module`. A learned density's inputs are the tokens."""
-        inputs = t_v, t_l
+        inputs = t_v, t_l = t_v, t_l.detach() if module.detach_text else t_l
         if module.normalize:
             t_v = F.layer_norm(t_v, t_v.shape[2:])
             t_l = t_v if t_l is inputs[0] else F.layer_norm(t_l, t_l.shape[2:])
@@ -217,9 +230,10 @@ class Eager:
 
     def decoder(self, module: Any, sequence: Tensor, mask_v: Tensor, mask_l: Tensor) -> Tensor:
         """The same with normalize=True, where one sequence holds both sides."""
-        if not _has_default_terms(module):
+        if not _has_default_terms(module) or torch.compiler.is_compiling():  # it fuses sums, but not matrix products
             return self.loss(module, sequence, sequence, mask_v, mask_l)
-        return self._total(module, *self._sequence_terms(F.layer_norm(sequence, sequence.shape[2:]), mask_v, mask_l))
+        t = F.layer_norm(sequence, sequence.shape[2:])
+        return self._total(module, *self._sequence_terms(t, mask_v, mask_l, module.detach_text))
 
 
 class Literal(Eager):
@@ -257,9 +271,9 @@ class Literal(Eager):
         terms = self.club(t_v, t_v, None, mask_v) + self.club(t_l, t_l, None, mask_l) + skl
         return terms, _row_mean(t_v, mask_v)[:, 0], _row_mean(t_l, mask_l)[:, 0]
 
-    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _sequence_terms(self, t: Tensor, mask_v: Tensor, mask_l: Tensor, detach_text: bool) -> tuple[Tensor, ...]:
         """Each side's masked mean and variance: the double sums of a decoder's tokens would fit in no memory."""
-        return super()._token_terms(t, t, mask_v, mask_l)
+        return super()._token_terms(t, t.detach() if detach_text else t, mask_v, mask_l)
 
     def _pair_scores(self, critic: Any, v: Tensor, text: Tensor) -> Tensor:
         joined = torch.cat([v[:, None].repeat(1, len(text), 1), text.repeat(len(v), 1, 1)], 2)

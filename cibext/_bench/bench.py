@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cibext._bench import machine
-from cibext._bench.cases import CRITICS, LOSS_OPTIONS, OPS, Case
+from cibext._bench.cases import CRITICS, LOSS_OPTIONS, LOSSES, OPS, USUAL_DECODER, Case
 from cibext._bench.commands import SIZES, tell
 from cibext._bench.race import BASELINES, Race, require_room
 from cibext._bench.table import legend, table
@@ -37,7 +37,7 @@ def _device(name: str) -> torch.device:
 
 
 def _of_model(name: str) -> tuple[str, dict[str, list[int]]]:
-    """The loss that suits the model, and its widths. A decoder projects its image tokens to the text's width."""
+    """The loss that suits the model, and its sizes. A decoder projects its image tokens to the text's width."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as GENERATIVE
@@ -51,7 +51,7 @@ def _of_model(name: str) -> tuple[str, dict[str, list[int]]]:
     if not isinstance(width, int):
         raise ValueError(f"--model {name}: its config has no hidden_size for the text; give the width with --dim")
     if config.model_type in GENERATIVE and not hasattr(text, "encoder_hidden_size"):  # which means cross-attention
-        return "decoder", {"dim": [width]}
+        return "decoder", {"dim": [width]} | {name: [value] for name, value in USUAL_DECODER.items()}
     visual = getattr(getattr(config, "vision_config", None), "hidden_size", width)
     return "loss", {"dim": [visual]} | ({"text_dim": [width]} if visual != width else {})
 
@@ -66,7 +66,7 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         if given.keys() & {"dim", "text_dim"}:
             raise ValueError("--model sets the widths: leave out --dim and --text-dim")
         suited, widths = _of_model(args.model)
-        ops = args.ops or [suited]
+        ops, widths = args.ops or [suited], {name: x for name, x in widths.items() if name not in given}
     if unknown := [op for op in ops if op not in OPS]:
         raise ValueError(f"--ops {unknown[0]} is no op; choose from {', '.join(OPS)}")
     if args.lower not in (None, *BOUNDS):
@@ -82,6 +82,10 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         if op in (*CRITICS, "score_bound") and 1 in own.get("batch", ()):
             raise ValueError(f"{op} compares samples, so it needs a --batch of at least 2; choose others with --ops")
         cases += [Case(op, **dict(zip(own, values, strict=True))) for values in itertools.product(*own.values())]
+    if args.model:
+        cases = [
+            case.attached(given.keys() & {"hidden", *LOSS_OPTIONS}) if case.op in LOSSES else case for case in cases
+        ]
     return list(dict.fromkeys(cases))
 
 

@@ -1,12 +1,15 @@
 """One op at one shape: its random inputs, the least work that it needs, and what the baselines would allocate."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from cibext._adapters.families.decoder import chosen_options
 from cibext._bounds import BOUNDS
+from cibext._regulariser._fitting import QUEUE, SMALL_BATCH, Fitter
 from cibext.nn import CIBLoss
 
 _GAUSSIAN_INPUTS = {
@@ -21,8 +24,9 @@ LOSSES = ("loss", "decoder")  # CIBLoss, and that with normalize=True on one seq
 OPS = (*_GAUSSIAN_INPUTS, "decoder", *CRITICS, "score_bound")
 LOSS_OPTIONS = (
     *("upper", "lower", "terms", "scope", "pairing", "density"),
-    *("normalize", "critic", "critic_embed", "queue"),
+    *("normalize", "critic", "critic_embed", "critic_dim", "queue", "detach_text"),
 )
+USUAL_DECODER: dict[str, Any] = {"batch": 1, "tokens": 729, "words": 46, "dtype": "bfloat16", "varying": True}
 _LENGTH_CHANGES = (0, 3, -2, 1, -3, 2, -1)
 
 
@@ -45,6 +49,7 @@ class Case:
     ragged: bool = False
     answer: int = 25
     varying: bool = False
+    fitted: bool = False  # whether each call also updates the critic, as under `attach`
     # The rest are CIBLoss's. `score_bound` reads `lower` too.
     text_dim: int | None = None
     upper: str = "club"
@@ -56,7 +61,20 @@ class Case:
     normalize: bool = False
     critic: str = "concat"
     critic_embed: bool = True
+    critic_dim: int | None = None
     queue: int = 0
+    detach_text: bool = False
+
+    def attached(self, given: Collection[str] = ()) -> "Case":
+        """As `attach` runs it, with its choice of the options that are not `given`."""
+        kept = {name: getattr(self, name) for name in given}
+        chosen = chosen_options(self.dim, "", kept) if self.op == "decoder" else {}
+        chosen.pop("normalize", None)  # as a decoder's case always does
+        if "hidden_dim" in chosen:
+            chosen["hidden"] = chosen.pop("hidden_dim")
+        if self.terms in ("full", "alignment") and self.pairing == "pooled" and self.batch < SMALL_BATCH:
+            chosen["queue"] = QUEUE
+        return replace(self, fitted=True, **chosen | kept)
 
     @staticmethod
     def fields_of(op: str) -> set[str]:
@@ -66,7 +84,7 @@ class Case:
             return read | {"hidden" if op in CRITICS else "lower"}
         read |= {"tokens", "dim", "varying"}
         if op in LOSSES:
-            read |= {"words", "hidden", *LOSS_OPTIONS, "text_dim" if op == "loss" else "answer"}
+            read |= {"words", "hidden", "fitted", *LOSS_OPTIONS, "text_dim" if op == "loss" else "answer"}
         return read
 
     @property
@@ -77,7 +95,8 @@ class Case:
     @property
     def as_published(self) -> bool:
         """Whether the literal baseline covers it."""
-        return self.op not in LOSSES or (self._text_dim == self.dim and self.options.keys() <= {"critic_embed"})
+        usual = self._text_dim == self.dim and self.options.keys() <= {"critic_embed"}
+        return self.op not in LOSSES or (usual and not self.fitted)
 
     @property
     def shape(self) -> str:
@@ -90,8 +109,13 @@ class Case:
 
     @property
     def variant(self) -> str:
-        hidden = {"hidden": self.hidden} if self.op in LOSSES and self.hidden != Case.hidden else {}
-        settings = [f"{name}={value}" for name, value in (self.options | hidden).items()]
+        usual = Case(self.op, self.batch).attached() if self.fitted else Case(self.op)
+        names = [
+            name
+            for name in (*LOSS_OPTIONS, *["hidden"] * (self.op in LOSSES))
+            if getattr(self, name) != getattr(usual, name)
+        ]
+        settings = ["attach"] * self.fitted + [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([self.dtype, *["ragged"] * self.ragged, *["varying length"] * self.varying, *settings])
 
     def __str__(self) -> str:
@@ -101,7 +125,10 @@ class Case:
         options = self.options | {"normalize": True} if self.op == "decoder" else self.options
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return CIBLoss(self.dim, self.text_dim, hidden_dim=self.hidden, **options)
+            module = CIBLoss(self.dim, self.text_dim, hidden_dim=self.hidden, **options)
+        if self.fitted:
+            Fitter(module, None, chooses_queue=False)
+        return module
 
     def arguments(self, device: torch.device, seed: int = 0) -> dict[str, Any]:
         """Seeded, and the same on every device."""
@@ -201,14 +228,14 @@ class Case:
 
     @property
     def bytes_moved(self) -> int:
-        """Every input and weight is read each way, and its gradient written; padding is counted too."""
-        return 3 * (self.input_bytes + 4 * self.weights)
+        """Every input and weight is read each way, and its gradient written. Adam reads and writes three arrays."""
+        return 3 * self.input_bytes + 4 * self.weights * (7 if self.fitted else 3)
 
     @property
     def operations(self) -> int:
         """Arithmetic instructions per lane, a multiply-add counting as one, where they outweigh the bytes."""
         scoring = self._scores * self.hidden * (5 if self.critic == "concat" else 3)
-        return scoring + 3 * self.batch * self.weights + 8 * self._l1out_pairs * self.dim
+        return scoring + (3 * self.batch + self.queue) * self.weights + 8 * self._l1out_pairs * self.dim
 
     def memory_needed(self, contender: str) -> int:
         """A generous estimate in bytes, so that running out of memory can be reported without provoking it."""

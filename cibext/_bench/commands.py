@@ -36,7 +36,11 @@ _HELP = {
     "it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. The others "
     "are single ops: club, l1out, gaussian_skl, gaussian_skl_pairs, critic_scores, score_bound, and each lower bound, "
     "such as nwj",
-    "--model": "take the token widths from this transformers model, a hub name or a folder. Only its config is read",
+    "--model": "time what `attach` would run on this transformers model: the loss at its widths, with the options that "
+    "attach chooses and the critic's update. Give a hub name or a folder; only its config is read. For a decoder VLM "
+    "the other defaults become --batch 1 --tokens 729 --words 46 --dtype bfloat16 --vary-length",
+    "--critic-dim": "fold each mean token to at most this many features before the critic (default: no limit)",
+    "--detach-text": "give the text tokens no gradient",
     "--dtype": "the inputs' dtype (default: float32)",
     "--ragged": "mask some of the tokens or rows as padding",
     "--vary-length": "change the number of visual tokens by up to 3 at every call, as real batches do",
@@ -113,7 +117,9 @@ def parser() -> tuple[argparse.ArgumentParser, Any]:
     for option, meaning in _OPTIONS.items():
         options.add_argument(f"--{option}", metavar="NAME", help=meaning)
     _add(options, "--queue", type=_at_least(0), metavar="N")
+    _add(options, "--critic-dim", type=_at_least(1), metavar="N")
     _add(options, "--normalize", **flag)
+    _add(options, "--detach-text", **flag)
     _add(options, "--no-critic-embed", action="store_const", const=False, dest="critic_embed")
     running = bench.add_argument_group("running and output")
     _add(running, "--device")

@@ -21,25 +21,40 @@ Step = Callable[[], Sequence[Tensor]]
 
 def leaves(arguments: dict[str, Any]) -> list[Tensor]:
     tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
-    return tensors + (list(arguments["module"].parameters()) if "module" in arguments else [])
+    module = arguments.get("module")
+    return tensors + (
+        [] if module is None or getattr(module, "fitter", None) is not None else list(module.parameters())
+    )
 
 
-def make_step(function: Callable[..., Tensor], arguments: dict[str, Any]) -> Step:
-    """A call that returns the value and every gradient."""
+def make_step(function: Callable[..., Tensor], arguments: dict[str, Any], optimiser: Any = None) -> Step:
+    """A call that returns the value and every gradient, except those that it hands to `optimiser`."""
     inputs = leaves(arguments)
     upstream: list[Tensor] = []
-    has_idle_critic = "module" in arguments and len(inputs[0]) == 1
+    some_unused = "module" in arguments and (len(inputs[0]) == 1 or getattr(arguments["module"], "detach_text", False))
+    weights = [] if optimiser is None else optimiser.param_groups[0]["params"]
 
     def step() -> Sequence[Tensor]:
         value = function(**arguments)
         if not upstream:
             upstream.append(torch.linspace(1, 2, value.numel()).view(value.shape).to(value))
-        return value.detach(), *torch.autograd.grad(value, inputs, upstream, materialize_grads=has_idle_critic)
+        grads = torch.autograd.grad(value, inputs + weights, upstream, materialize_grads=some_unused)
+        if weights:
+            for weight, grad in zip(weights, grads[len(inputs) :], strict=True):
+                weight.grad = grad
+            optimiser.step()
+        return value.detach(), *grads[: len(inputs)]
 
     return step
 
 
-def _in_turn(steps: Sequence[Step]) -> Step:
+def _steps(name: str, function: Callable[..., Tensor], batches: list[dict[str, Any]]) -> Step:
+    """A baseline fits the critic with torch's fused Adam, on a gradient that has the factor beta."""
+    module, optimiser = batches[0].get("module"), None
+    if name != "cibext" and module is not None and module.fitter is not None and (weights := [*module.parameters()]):
+        options = {"eps": 1e-8 * module.beta, "fused": True, "capturable": weights[0].is_cuda}
+        optimiser = torch.optim.Adam(weights, module.fitter.rate, **options)
+    steps = [make_step(function, batch, optimiser) for batch in batches]
     turns = itertools.cycle(steps)
     return steps[0] if len(steps) == 1 else lambda: next(turns)()
 
@@ -142,12 +157,12 @@ class Race:
         self.steps: dict[str, Step] = {}
         self.results: dict[str, Any] = {}
         batches, expected = case.batches(device, seed), None
-        has_state, functions = case.op in LOSSES and (case.queue or case.lower == "mine"), {}
+        has_state, functions = case.op in LOSSES and (case.queue or case.fitted or case.lower == "mine"), {}
         before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
-        def enter(name: str, step: Step) -> None:
+        def enter(name: str, step: Step, called: bool = False) -> None:
             nonlocal expected
-            results = _second_call(step, device)
+            results = step() if called else _second_call(step, device)
             expected = expected or results
             # The baselines cancel in float32; half-precision gradients round differently.
             if not (error := difference(results, expected)) <= (1e-3 if case.dtype == "float32" else 1e-2):
@@ -167,16 +182,13 @@ class Race:
                 continue
             functions[name] = _function(name, case)
             own = {"module": case.module().to(device)} if has_state else {}
-            enter(name, _in_turn([make_step(functions[name], batch | own) for batch in batches]))
+            enter(name, _steps(name, functions[name], [batch | own for batch in batches]))
         if device.type != "cuda" or case.varying or case.pairing == "matched":
             return  # a graph has one length, and draws other random numbers
         for name in dict.fromkeys(["cibext", list(functions)[-1]]):
             if 2 * case.memory_needed(name) < machine.free_memory(device):  # a graph keeps its memory
                 arguments = case.arguments(device, seed)
-                replay = _graphed(make_step(functions[name], arguments))
-                if has_state:  # as it was before the call that capture needs
-                    arguments["module"].load_state_dict(case.module().state_dict())
-                enter(f"{name}+graph", replay)
+                enter(f"{name}+graph", _graphed(_steps(name, functions[name], [arguments])), called=True)
 
     @machine.exact_products()
     def round(self) -> None:

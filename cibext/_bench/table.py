@@ -13,7 +13,7 @@ _CONTENDERS = {
     "cibext+graph": "replayed as a CUDA graph, which times only the device. Other +graph rows are compared with it.",
 }
 _COLUMNS = {
-    "ms": "the median time of one forward and one backward pass.",
+    "ms": "the median time of one forward and one backward pass. With attach, the critic's update counts too.",
     "Spread": "the middle half of the timed rounds. Where two rows' spreads overlap, neither is clearly faster.",
     "Speed-up": "this row's time over cibext's. Above 1, cibext is faster.",
     "Memory": "the most that one call adds, gradients included. On a CPU it is good to about 100 KiB.",

@@ -1,7 +1,6 @@
 """The hooks that run an attached `CIBLoss` inside a model's forward pass."""
 
 import inspect
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _outputs, _torch
+from .. import _deferred_reads, _outputs, _torch
 from .._adapters import VIRTUAL, Batch, Hooks, Seen, Tokens
 from .._stored import states
 from .._torch import unwrap
@@ -87,8 +86,8 @@ class Handle:
         It is measured in every fifth backward pass, starting with the first, and in a Trainer's logged steps, but not
         under `torch.compile`. It is None before the first measurement. Reading it needs host synchronisation.
         """
-        ratio = math.nan if self._diagnostics.ratio.value is None else float(self._diagnostics.ratio.value)
-        return None if math.isnan(ratio) else ratio
+        _deferred_reads.settle(wait=True)
+        return self._diagnostics.ratio.value
 
     @property
     def adds_noise(self) -> bool:
@@ -241,7 +240,7 @@ class Handle:
         if cib.training != model.training:
             cib.train(model.training)
         if not compiling and model.training and not _torch.in_backward():
-            cib.fitter.replays = training  # a re-entrant checkpoint around the model runs it without gradients first
+            vars(cib.fitter)["recomputes"] = training  # a re-entrant checkpoint runs it without gradients first
         if training and self._paused and self._step is not None:
             self._step.paused = True
         if training and (not self._paused or (self._noise and not self._noise_paused)):
@@ -287,11 +286,13 @@ class Handle:
         if may_pool and self.adapter.is_pooled(seen):
             cib.scope = "batch"
         inputs = {name.removeprefix(INPUT): seen.pop(name) for name in list(seen) if name.startswith(INPUT)}
+        if (boundaries := self.adapter.sample_boundaries(batch)) is not None:
+            batch = {**batch, "cu_seq_lens_q": boundaries}  # so that `tokens` need not find them again
         split = partial(self._tokens, batch=batch)
         tokens = self._diagnostics.watch(model, self.tap, cib, seen, batch, split)
         zero = self._options.see_tokens(cib, tokens)
         extras = dict(zip(("x_v", "x_l"), split(inputs), strict=False)) if inputs else {}
-        if (boundaries := self.adapter.sample_boundaries(batch)) is not None:
+        if boundaries is not None:
             extras["cu_seqlens"] = boundaries.to(tokens.t_v.device)
         terms, has_image = cib(*tokens, **extras), self.adapter.has_image(batch)
         if zero is not None:

@@ -9,20 +9,22 @@ from torch import Tensor, nn
 
 from .. import _checks, _torch
 from .._adapters import Adapter, Site, Tokens
+from .._stored.states import OLD_CRITIC
 from .._torch import unwrap
 from ..nn import CHOICES, DEFAULTS, CIBLoss
-from . import _opaque, _processes
+from . import _processes
 from ._fitting import Fitter
 
 INPUT = "input:"  # marks the embedding tap's sites when they feed a learned density
 _UNEQUAL = 10  # the ratio of the two sides' scales from which the larger one would decide every term
 
 # A saved state has one number for each of these, in this order: an index for a choice, and −∞ for one that is not yet
-# chosen. Options that decide the weights' shapes are not among them, apart from the queue.
+# chosen. Of the options that decide the weights' shapes, it has only those that `attach` may choose.
 _RECORDED = (
     *("tap", "beta", "normalize", "detach_text", "queue", "estimator_lr", "scope", "upper", "lower", "terms"),
-    *("gather", "visual_weight", "text_weight", "score_cap", "min_std"),
+    *("gather", "visual_weight", "text_weight", "score_cap", "min_std", "critic_embed", "critic_dim", "hidden_dim"),
 )
+_OR_NONE = ("score_cap", "critic_dim")  # recorded as 0
 
 
 class Options:
@@ -54,6 +56,9 @@ class Options:
                 raise ValueError("The critic shares trainable weights with the model. Pass a copy of that module.")
             cib.to(torch.promote_types(weight.dtype, torch.float32)).options = self
             Fitter(cib, lr, chooses_queue="queue" not in options).follow(weight)
+        if "critic_embed" in self._chosen.keys() - self.given.keys():
+            layers = (f"critic.embed_{side}.{kind}" for side in "vl" for kind in ("weight", "bias"))
+            cib.fitter.spare = {name: nn.Parameter(torch.empty(0, device="cpu")) for name in layers}
         self.by_scale = "normalize" not in options
         self.open = {"tap", "normalize"} if self.by_scale else {"tap"}
         return cib
@@ -67,20 +72,37 @@ class Options:
 
     def whole_copy(self, cib: CIBLoss) -> CIBLoss:
         """A copy of a loss that FSDP has sharded."""
-        if isinstance(critic := self.given.get("critic", "concat"), nn.Module):
+        if isinstance(self.given.get("critic"), nn.Module):
             raise ValueError("Do not pass model.cib to fully_shard: every process fits a whole critic of its own.")
-        with torch.random.fork_rng(devices=[]):
-            whole = CIBLoss(critic=critic, **{name: getattr(cib, name) for name in DEFAULTS})
+        whole = self._anew(cib)
         whole.load_state_dict({key: getattr(x, "full_tensor", x.clone)() for key, x in cib.state_dict().items()})
-        whole.options = self
-        Fitter(whole, cib.fitter.lr, chooses_queue=cib.fitter.chooses_queue)
         return whole
+
+    def shaped_as(self, cib: CIBLoss, saved: Mapping[str, Any]) -> CIBLoss:
+        """`cib`, or a new loss if a saved state's critic has another shape, and `cib`'s was not given."""
+        fixed = {*self.given, *["hidden_dim"] * (cib.density == "learned")}
+        shape = {name: saved[name] for name in OLD_CRITIC.keys() & saved.keys() - fixed}
+        if not hasattr(cib, "critic") or all(getattr(cib, name) == value for name, value in shape.items()):
+            return cib
+        other = self._anew(cib, terms="full", **shape)
+        other.fitter.follow(next(cib.parameters(), cib.format_version))
+        return other
+
+    def _anew(self, cib: CIBLoss, **changes: Any) -> CIBLoss:
+        with torch.random.fork_rng(devices=[]):
+            options = {name: getattr(cib, name) for name in DEFAULTS} | changes
+            other = CIBLoss(critic=self.given.get("critic", "concat"), **options)
+        other.options = self
+        Fitter(other, cib.fitter.lr, chooses_queue=cib.fitter.chooses_queue).spare = cib.fitter.spare
+        return other
 
     def describe(self, cib: CIBLoss) -> str:
         """The options that `attach` may choose, and any other that is not at its default."""
         values = self.values(cib)
         shown = [*_RECORDED[:6], *(name for name in DEFAULTS if values[name] != DEFAULTS[name])]
-        shown = [name for name in dict.fromkeys(shown) if name in self.given or not name.endswith("_dim")]
+        shown = [
+            name for name in dict.fromkeys(shown) if name in (*self.given, *OLD_CRITIC) or not name.endswith("_dim")
+        ]
         words = {name: f"{x:.3g}" if isinstance(x := values[name], float) else repr(x) for name in shown}
         return ", ".join(
             f"{name}={'<by the first batch>' if name in self._undecided(cib) else words[name]}" for name in shown
@@ -111,7 +133,7 @@ class Options:
     def see_tokens(self, cib: CIBLoss, tokens: Tokens) -> Tensor | None:
         """While compiling, returns a 0 to add to the loss, without which the compiler would drop the call."""
         if self.by_scale and torch.compiler.is_compiling():
-            return _opaque.call(cib.fitter.key, "compare_scales", "", list(tokens), [tokens.t_v.new_empty(())])[0]
+            return cib.fitter.opaquely("compare_scales", list(tokens), [tokens.t_v.new_empty(())])[0]
         return self.compare_scales(cib, *tokens) if self.by_scale else None
 
     @torch.no_grad()
@@ -123,7 +145,7 @@ class Options:
             cib.normalize |= _processes.in_any((visual > _UNEQUAL * text) | (text > _UNEQUAL * visual))
 
     def record(self, cib: CIBLoss) -> Tensor:
-        values = self.values(cib) | dict.fromkeys(self._undecided(cib)) | {"score_cap": cib.score_cap or 0}
+        values = self.values(cib) | dict.fromkeys(self._undecided(cib)) | {x: getattr(cib, x) or 0 for x in _OR_NONE}
         choices, numbers = self._choices(), []
         for name in _RECORDED:
             value = values[name]
@@ -132,11 +154,12 @@ class Options:
 
     def read(self, record: Tensor) -> dict[str, Any]:
         """The options in what `record` returned."""
-        choices, found = self._choices(), {}
-        for name, number in zip(_RECORDED, record.double().tolist(), strict=True):
+        choices, found = self._choices(), dict(OLD_CRITIC)  # which version 2 lacks
+        for name, number in zip(_RECORDED, record.double().tolist(), strict=False):
             if math.isfinite(number):
                 found[name] = choices[name][round(number)] if name in choices else number
-        return found | ({"score_cap": None} if found["score_cap"] == 0 else {})
+        sizes = {name: round(found[name] or 0) or None for name in ("critic_dim", "hidden_dim")}
+        return found | sizes | {"score_cap": found["score_cap"] or None}
 
     def restore(self, cib: CIBLoss, saved: Mapping[str, Any]) -> None:
         """Go on with the options of a saved state, except those that were given."""
@@ -144,7 +167,7 @@ class Options:
         for name, value in saved.items():
             if name == "estimator_lr":
                 cib.fitter.lr = value if cib.fitter.lr is None else cib.fitter.lr
-            elif name in self.given:
+            elif name in self.given or name in OLD_CRITIC:  # see `shaped_as`
                 continue
             elif name == "queue":
                 cib.fitter.use_queue(round(value))

@@ -24,11 +24,15 @@ def in_any(flag: Tensor) -> bool:
     return bool(average([flag.float()])[0])
 
 
+def average_in_place(tensor: Tensor) -> None:
+    if count() > 1:
+        dist.all_reduce(tensor.div_(count()))
+
+
 def average(tensors: list[Tensor]) -> list[Tensor]:
     if count() == 1:
         return tensors
-    flat = torch.cat([x.flatten() for x in tensors]).div_(count())
-    dist.all_reduce(flat)
+    average_in_place(flat := torch.cat([x.flatten() for x in tensors]))
     return [part.view(x.shape) for part, x in zip(flat.split([x.numel() for x in tensors]), tensors, strict=True)]
 
 

@@ -1,9 +1,10 @@
 """The regulariser's state: in the model's state dict under `cib.`, and in a folder as `cib_state.pt`.
 
-Version 2 of the state is the loss's own state dict, with `options` (see `Options.record`), Adam's state under
-`fitter.`, and the queue under `fitter.queue.`. Version 2 of the file is a dict of `version`, `weights` (that state) and
+Version 3 of the state is the loss's own state dict, with `options` (see `Options.record`), Adam's state under
+`fitter.`, and the queue under `fitter.queue.`. Version 3 of the file is a dict of `version`, `weights` (that state) and
 `cibext`, the release that wrote it. It is no safetensors file because inference servers such as vLLM read every one of
-those in a folder as the model's weights. `cibext._stored` opens version 1 of both.
+those in a folder as the model's weights. Version 2 lacks the queue's drift and the critic's shape among the options.
+`cibext._stored` opens version 1.
 """
 
 import os
@@ -63,12 +64,16 @@ def restore(cib: CIBLoss, saved: Saved, source: object, *, whole: bool = True) -
         state = {key: value for key, value in state.items() if not key.startswith(_STORED_QUEUE)}
 
     # Checked first, so that a state that does not fit changes nothing.
-    shapes = {key: x.shape for key, x in state_of(cib).items() if not key.startswith(_STORED_QUEUE)}
+    shaped = cib.options.shaped_as(cib, options)
+    shapes = {key: x.shape for key, x in state_of(shaped).items() if not key.startswith(_STORED_QUEUE)}
     missing = {key for key in shapes.keys() - state.keys() if key.startswith(("critic.", "density_"))}
     misfits = {key for key, x in state.items() if x.shape != shapes.get(key) and not key.startswith(_STORED_QUEUE)}
     if misfits or (whole and missing) or options.get("queue", queue) != queue:
         raise ValueError(f"The CIB state in {source} does not fit this loss. Attach with the options used to save it.")
 
+    if shaped is not cib:
+        cib.fitter.take_critic(shaped)
+        state_of(cib)  # which makes Adam's averages
     cib.options.restore(cib, options)
     if is_old:
         state |= {f"fitter.{key}": torch.zeros_like(x) for key, x in cib.fitter.named_buffers(recurse=False)}

@@ -95,7 +95,10 @@ class CibTerm(Term):
         """`param_groups` lists the critic. FSDP and DeepSpeed would take it for a part of the model."""
         if self._migration is not None:
             self._migration.on_optimizer(optimizer, is_new)
-        groups, critic = getattr(optimizer, "param_groups", []), set(self._handle.cib.parameters())
+        groups, critic = (
+            getattr(optimizer, "param_groups", []),
+            {*self._handle.cib.parameters(), *self._handle.cib.fitter.spare.values()},
+        )
         for group in list(groups):
             kept = [weight not in critic for weight in group["params"]]
             for key in {"params", "param_names"} & group.keys():
@@ -129,7 +132,6 @@ class CibTerm(Term):
         diagnostics, step = handle._diagnostics, Step(inputs, (*handle.adapter.label_keys, *handle.adapter.extra_keys))
         logged = state.logging_steps and (state.global_step + 1) % state.logging_steps == 0
         diagnostics.ratio.wanted |= bool(logged and trainer.accelerator.sync_gradients)
-        ratio = diagnostics.ratio.value
         with ExitStack() as stack:
             # A resumed run's first step stays compiled, as it was in the run that is continued.
             unchecked = diagnostics.effect.trains is None and not self._resumed and handle.adapter.has_image(inputs)
@@ -144,8 +146,13 @@ class CibTerm(Term):
                 handle._drop_graph()
                 raise
         self._review(step)
-        if self._missed == 0 and diagnostics.ratio.value is not None and diagnostics.ratio.value is not ratio:
-            self._link.log.add_unless_nan("cib/gradient_ratio", diagnostics.ratio.value)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        """It comes before the link's log."""
+        if "loss" in logs and self.active and self._handle.gradient_ratio is not None and self._missed == 0:
+            if recent := self._handle._diagnostics.ratio.recent:
+                self._link.log.add({"cib/gradient_ratio": torch.tensor(sum(recent) / len(recent))})
+            recent.clear()
 
     @contextmanager
     def loss(self, inputs: Inputs, share: Share) -> Iterator[AddTo | None]:
@@ -172,7 +179,8 @@ class CibTerm(Term):
             self._handle.save_state(folder)
 
     def _add_to(self, step: Step, earlier: int, weight: float, loss: Tensor) -> Tensor:
-        passes, task = step.passes[earlier:], loss.detach().mean() / weight
+        passes, task = step.passes[earlier:], loss.detach().mean() if loss.dim() else loss.detach()
+        task = task / weight  # also a copy, since the Trainer may scale the loss in place
         applied = [each for each in passes if each.is_in(loss)]
         if applied:  # by the user's own compute_loss, or by a module around the attached model
             if self._first and self._is_root and weight != 1 and not step.asked:
@@ -185,7 +193,8 @@ class CibTerm(Term):
                 step.task_loss = task - applied[-1].terms.loss.detach().to(task.device)
         elif passes and self._is_root and self._handle.add_to_loss:
             applied, step.task_loss = passes, task
-            loss = loss + torch.stack([each.terms.loss for each in passes]).mean().to(loss.device) * weight
+            for each in passes:
+                loss = loss.add(each.terms.loss.to(loss.device), alpha=weight / len(passes))
         for each in applied if self._is_root else ():
             each.applied.append(True)
         return loss
@@ -207,7 +216,7 @@ class CibTerm(Term):
             self._link.log.add({f"cib/{name}": term for name, term in terms._asdict().items()})
         if applied and step.task_loss is not None:
             handle._task_loss = step.task_loss
-            self._link.log.add_unless_nan("cib/task_loss", step.task_loss)  # as in a batch without labels
+            self._link.log.add({"cib/task_loss": step.task_loss}, skip_nan=True)  # as in a batch without labels
 
     def _check_columns(self, inputs: Inputs) -> None:
         data = self._trainer.train_dataset

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..nn import param_groups
-from .states import FILE, OWN_KEY, Moments, Saved
+from .states import FILE, OLD_CRITIC, OWN_KEY, Moments, Saved
 
 Layout = list[list[nn.Parameter]]  # the weights of each group of an optimiser
 _BLOCK = 256  # entries of an 8-bit moment that share a scale
@@ -32,7 +32,7 @@ class Migration:
 
     def __init__(self, trainer: Any, checkpoint: str, model: Any, saved: Saved | None) -> None:
         self._trainer, self._checkpoint, self._model = trainer, Path(checkpoint), model
-        self._critic = {name: weight for name, weight in model.cib.named_parameters() if weight.requires_grad}
+        self._critic = model.cib.fitter.listed()
         self._is_split = Path(checkpoint, FILE).is_file()  # if so, its optimiser does not hold the critic
         self._weights: dict[str, Tensor] = {} if saved is None else saved.weights
         self._moments: Moments = {}
@@ -192,8 +192,9 @@ class Migration:
 
 
 def _plain_copy(cib: Any) -> nn.Module:
-    """Without its fitter and options."""
-    return copy.deepcopy(cib, {id(cib.fitter): None, id(cib.options): None})
+    """Without its fitter and options, and with the critic's shape of that time."""
+    shaped = cib.options.shaped_as(cib, OLD_CRITIC)
+    return copy.deepcopy(shaped, {id(shaped.fitter): None, id(shaped.options): None})
 
 
 def _dequantised(state: Mapping[str, Tensor], moment: int) -> Tensor:

@@ -17,8 +17,9 @@ from torch import Tensor
 from .._formats import refuse_newer
 
 FILE, OLD_FILE = "cib_state.pt", "cib.safetensors"
-VERSION = 2
+VERSION = 3
 OWN_KEY = re.compile(r"(?:^|\.)cib\.((?:critic|density_[vl]|format_version|fitter|options)\b.*)")  # in a model's state
+OLD_CRITIC: dict[str, Any] = {"critic_embed": True, "critic_dim": None, "hidden_dim": 384}  # until version 3
 
 Moments = dict[str, dict[str, Tensor]]  # a parameter's name -> its optimiser state
 
@@ -31,7 +32,7 @@ class Saved(NamedTuple):
 def old_options(saved: Saved) -> dict[str, Any]:
     """What `attach` took for an option that was left out, while states had version 1."""
     queue = len(saved.weights.get("critic.queue.calls", ()))
-    return {"tap": "embedding", "beta": 1e-4, "normalize": False, "detach_text": False, "queue": queue}
+    return {"tap": "embedding", "beta": 1e-4, "normalize": False, "detach_text": False, "queue": queue} | OLD_CRITIC
 
 
 def read(folder: str | os.PathLike) -> Saved | None:

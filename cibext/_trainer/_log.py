@@ -17,6 +17,7 @@ class MeanLog(TrainerCallback):
 
     def __init__(self, prefix: str = "", reduce: Callable[[Tensor], Tensor] | None = None) -> None:
         self._prefix, self._reduce = prefix, reduce
+        self._waiting: dict[tuple[Any, ...], list[Tensor]] = {}  # by `skip_nan` and the terms' names
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Any] = {}
 
@@ -27,15 +28,23 @@ class MeanLog(TrainerCallback):
         trainer.callback_handler.callbacks.insert(0, log)
         return log
 
-    def add(self, terms: Mapping[str, Tensor], count: Tensor | int = 1) -> None:
-        for name, term in terms.items():
-            self._sums[name] = self._sums.get(name, 0) + term.detach().float()
-            self._counts[name] = self._counts.get(name, 0) + count
+    def add(self, terms: Mapping[str, Tensor], *, skip_nan: bool = False) -> None:
+        """It takes one op: the terms are summed a hundred batches at a time."""
+        if values := [term.detach() for term in terms.values()]:
+            waiting = self._waiting.setdefault((skip_nan, *terms), [])
+            waiting.append(torch.stack([value.to(values[0].device) for value in values]))
+            if len(waiting) == 100:
+                self._sum_up()
 
-    def add_unless_nan(self, name: str, term: Tensor) -> None:
-        self.add({name: term.where(~term.isnan(), 0)}, ~term.isnan())
+    def _sum_up(self) -> None:
+        while self._waiting:
+            skip_nan, *names = key = next(iter(self._waiting))
+            for name, values in zip(names, torch.stack(self._waiting.pop(key)).float().unbind(1), strict=True):
+                self._sums[name] = self._sums.get(name, 0) + (values.nansum() if skip_nan else values.sum())
+                self._counts[name] = self._counts.get(name, 0) + ((~values.isnan()).sum() if skip_nan else len(values))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        self._sum_up()
         if "loss" in logs and self._sums:
             means = {name: total / self._counts[name] for name, total in self._sums.items() if self._counts[name]}
             values = torch.stack([mean.to(args.device) for mean in means.values()]) if means else torch.zeros(0)

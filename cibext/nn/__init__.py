@@ -12,11 +12,13 @@ Under FSDP2, shard an estimator as one unit, not layer by layer, and register an
 from typing import NoReturn
 
 from ._consistency import consistency_loss
+from ._critic import Critic as Critic
 from ._estimators import CLUB, JSD, MINE, NWJ, InfoNCE, L1Out
 from ._loss import CHOICES as CHOICES
 from ._loss import DEFAULTS as DEFAULTS
 from ._loss import CIBLoss, CIBOutput
 from ._optim import param_groups
+from ._pairing import fold as fold
 from ._queue import Queue as Queue
 from ._variational import CLUBForCategorical, CLUBMean
 

@@ -13,6 +13,7 @@ from .. import _checks, _torch
 from .._bounds import BOUNDS
 from ..ops._dense import linear
 from ._mine import AveragedMine as AveragedMine  # pickles name it here
+from ._pairing import fold
 from ._queue import Queue
 from ._scores import lower_bound, read_out, scored_by, scorer_for
 
@@ -74,9 +75,12 @@ class Critic(nn.Module):
         gather: bool,
         kind: str | nn.Module = "concat",
         queue: int = 0,
+        widest: int | None = None,
     ) -> None:
         super().__init__()
         self.lower, self.score_cap, self.gather = lower, score_cap, gather
+        self.widest = widest if widest is not None and widest < max(dim_v, dim_l) else None
+        dim_v, dim_l = min(dim_v, widest or dim_v), min(dim_l, widest or dim_l)
         self.scorer = scorer_for(kind, dim_v, dim_l, hidden_dim)
         if self.scorer is None:
             self._add_layers(dim_v, dim_l, hidden_dim, embed)
@@ -91,14 +95,14 @@ class Critic(nn.Module):
         self.hidden_l = _Projection(dim_l, hidden_dim, bias=False)
         self.readout = nn.Linear(hidden_dim, 1)
 
-    def fusable_parameters(self, dtype: torch.dtype, device: torch.device) -> list[Tensor | None] | None:
+    def fusable_parameters(self, dtype: torch.dtype, device: torch.device) -> list[Any] | None:
         """The weight and bias of each layer, as `ops.default_loss` takes them.
 
-        None if `forward` would do anything but apply those layers and the bound to rows of this dtype: a hook, a
-        wrapper or a parametrisation is in place, the bound has state or gathers, or the critic is of another kind.
+        None if `forward` would do anything but fold and queue rows of this dtype, and apply those layers and the bound:
+        a hook, a wrapper or a parametrisation is in place, the bound has state or gathers, or the critic is another.
         """
         layers = _torch.children(self)
-        if "average" in layers or "queue" in layers or "scorer" in layers or self.gather:
+        if "average" in layers or "scorer" in layers or self.gather or not _torch.is_untouched(self, Critic):
             return None
         if _torch.has_global_hooks() or BOUNDS[self.lower].fused is None:
             return None
@@ -116,14 +120,16 @@ class Critic(nn.Module):
     def forward(self, rows_v: Tensor, rows_l: Tensor, mask: Tensor) -> Tensor:
         if (weight := next(self.parameters(), None)) is not None:
             _checks.same_device("t_v", rows_v, "the CIBLoss module", weight)
+        if self.widest is not None:
+            rows_v, rows_l = (fold(rows, None, min(self.widest, rows.shape[1]))[0] for rows in (rows_v, rows_l))
         # Not in eval mode: ranks often evaluate different numbers of batches, and would wait for each other for ever.
         gathers = self.gather and self.training and dist.is_available() and dist.is_initialized()
         early = self.scorer is not None or self.queue is not None  # else the narrower hidden rows are exchanged
         if gathers and early:
             rows_v, rows_l, mask = gather_rows(rows_v, rows_l, mask)
         if self.queue is not None and self.training:
-            older, real = self.queue(rows_l, mask)
-            rows_l, mask = torch.cat([rows_l, older.to(rows_l.dtype)]), torch.cat([mask, real])
+            older, mask = self.queue(rows_l, mask)
+            rows_l = torch.cat([rows_l, older.to(rows_l.dtype)])
         if self.scorer is not None:
             scores = scored_by(self.scorer, _filled(rows_v, mask[: len(rows_v)]), _filled(rows_l, mask))
         else:

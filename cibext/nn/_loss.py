@@ -130,11 +130,14 @@ class CIBLoss(Estimator):
             large batches. You may also pass a module that takes `[N, visual_dim]` and `[M, text_dim]` and returns the
             scores of all pairs, `[N, M]`. The attribute `critic` is a wrapper module that holds the chosen network.
         queue: The number of earlier samples whose mean text tokens serve as extra negatives, scored by the current
-            critic. Use it for small batches: without it, `lower_vl` is 0 at a batch size of one. The entries' linear
+            critic. Use it for small batches: without it, `lower_vl` is 0 at a batch size of one. The entries'
             drift over time is removed, so that the critic gains little by recognising their age. The queue is in the
             state dict. Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
         detach_text: Whether the text tokens are constants. Every term keeps its value, but only the visual tokens get a
             gradient.
+        critic_dim: The most features of a side that the critic reads, or None for all. A wider row is first *folded*:
+            feature j becomes the scaled sum of features j, j + critic_dim, and so on. The bound stays valid, and the
+            critic's size no longer grows with the tokens' width.
 
     Examples:
         >>> cib = cibext.CIBLoss(visual_dim=64, beta=1e-4)
@@ -173,6 +176,7 @@ class CIBLoss(Estimator):
         critic: Literal["concat", "dot", "bilinear"] | nn.Module = "concat",
         queue: int = 0,
         detach_text: bool = False,
+        critic_dim: int | None = None,
     ) -> None:
         super().__init__()
         self.visual_dim = dim_v = _checks.size("visual_dim", visual_dim)
@@ -190,6 +194,7 @@ class CIBLoss(Estimator):
         self.logvar_range = logvar_range = _checks.interval("logvar_range", logvar_range)
         self.score_cap, self.visual_weight, self.text_weight = score_cap, visual_weight, text_weight
         self.queue = _checks.size("queue", queue, minimum=0)
+        self.critic_dim = critic_dim if critic_dim is None else _checks.size("critic_dim", critic_dim)
         check_together(vars(self), DEFAULTS, CHOICES)
         check_critic(critic, vars(self))
 
@@ -209,6 +214,7 @@ class CIBLoss(Estimator):
                 gather=gather,
                 kind=critic,
                 queue=self.queue,
+                widest=self.critic_dim,
             )
         self._choose_path()
 
@@ -223,9 +229,8 @@ class CIBLoss(Estimator):
         critic = _torch.children(self).get("critic")
         if needs_other_weights(name, getattr(self, name), value, critic is not None):
             raise AttributeError(f"{name}={value!r} needs other weights than this loss has: build a new CIBLoss")
-        check_together(
-            vars(self) | {name: value, "queue": 0}, DEFAULTS, CHOICES
-        )  # a queue stays, even if it falls idle
+        idle = {"queue": 0, "critic_embed": True, "critic_dim": None}  # the critic stays, even if it is no longer used
+        check_together(vars(self) | {name: value} | idle, DEFAULTS, CHOICES)
         super().__setattr__(name, value)
         if critic is not None and name in ("lower", "gather", "score_cap"):
             setattr(critic, name, value)
@@ -302,8 +307,12 @@ class CIBLoss(Estimator):
         upper_v, upper_l, skl, mean_v, mean_l, paired = ops.token_terms(*tokens, *masks, bool(self.normalize))
         if self.terms == "compression":
             return self._total(upper_v, upper_l, None, None)
+        means, is_usual = (mean_v, mean_l, paired), self.fitter is not None and self.terms == "full"
+        is_usual = is_usual and self.visual_weight == self.text_weight == 1
         with no_autocast(t_v):
-            lower_vl = None if self.terms == "no_lower" else self._run("critic", mean_v, mean_l, paired)
+            if is_usual and (both := self.fitter.run_into_loss(means, self.beta, upper_v, upper_l, skl)):
+                return CIBOutput(both[1], upper_v, upper_l, both[0], skl)
+            lower_vl = None if self.terms == "no_lower" else self._run("critic", *means)
         if self.terms == "alignment":
             return self._total(None, None, lower_vl, skl)
         return self._total(upper_v, upper_l, lower_vl, skl)
@@ -317,7 +326,7 @@ class CIBLoss(Estimator):
             return None
         critic, dtype = _torch.children(self)["critic"], _checks.result_dtype(t_v, t_l)
         too_wide = self.normalize and self.visual_dim > ops.widest_normalised(t_v.dtype, t_l.dtype)
-        if too_wide or not _torch.is_untouched(critic, Critic) or not ops.is_native(t_v):
+        if too_wide or type(critic) is not Critic or self.queue or critic.widest or not ops.is_native(t_v):
             return None
         return critic.fusable_parameters(dtype, t_v.device)
 

@@ -51,10 +51,13 @@ def param_groups(
     root = nn.ModuleList(modules)  # type: ignore[arg-type]
     inside = (each for module in root.modules() for each in (module, *vars(module).values()))  # `model.cib` is no child
     estimators = nn.ModuleList(each for each in inside if isinstance(each, Estimator))
+    own: dict[nn.Parameter, None] = {}
     for each in estimators:
-        if estimator_lr is not None and own_lr <= _HIGHEST_ADAM_LR and getattr(each, "fitter", None) is not None:
-            each.fitter.lr = own_lr  # type: ignore[union-attr]
-    own = dict.fromkeys(weight for weight in estimators.parameters() if weight.requires_grad)
+        fitter = getattr(each, "fitter", None)
+        if estimator_lr is not None and own_lr <= _HIGHEST_ADAM_LR and fitter is not None:
+            fitter.lr = own_lr
+        weights = each.parameters() if fitter is None else fitter.listed().values()
+        own |= dict.fromkeys(weight for weight in weights if weight.requires_grad)
     backbone = [weight for weight in root.parameters() if weight.requires_grad and weight not in own]
     groups: list[dict[str, Any]] = [
         {"params": backbone, "lr": lr},

@@ -4,14 +4,14 @@ from typing import Any
 
 # Options that only affect a term which `terms` leaves out.
 _IDLE = {
-    "compression": ("lower", "pairing", "gather", "critic_embed", "queue"),
+    "compression": ("lower", "pairing", "gather", "critic_embed", "critic_dim", "queue"),
     "alignment": ("upper", "scope", "visual_weight", "text_weight"),
-    "no_lower": ("lower", "gather", "critic_embed", "queue"),
+    "no_lower": ("lower", "gather", "critic_embed", "critic_dim", "queue"),
 }
 _LONGEST_QUEUE = 65_536
 # Options that decide which weights the module has.
 FIXED = (
-    *("pairing", "density", "critic_embed", "hidden_dim", "logvar_range", "queue"),
+    *("pairing", "density", "critic_embed", "critic_dim", "hidden_dim", "logvar_range", "queue"),
     *("visual_dim", "text_dim", "visual_input_dim", "text_input_dim"),
 )
 

@@ -12,11 +12,16 @@ The path of one call:
    can trace and whose own derivative goes through the reference (`_derivatives.py`).
 
 Forward mode, the differentiating transforms of torch.func and a batched backward pass go through the reference too.
+
+The kernels of `fitting.py`, `queue.py` and `roles.py` have no derivative. See `cibext/_stateful.py`.
 """
 
 from cibext.ops._native import build_info, is_native
 from cibext.ops.critic import concat_bound, critic_scores, infonce, jsd, mine, nwj
+from cibext.ops.fitting import fit
 from cibext.ops.gaussian import club, gaussian_skl, gaussian_skl_pairs, l1out
 from cibext.ops.loss import default_loss
+from cibext.ops.queue import exchange
+from cibext.ops.roles import token_roles
 from cibext.ops.scores import dot_bound, score_bound
 from cibext.ops.tokens import normalised, token_terms, widest_normalised

@@ -124,5 +124,10 @@ def launch(name: str, values: Values, device: torch.device) -> None:
         raise ValueError(f"torch.ops.cibext has no {device.type} kernels; the functions in cibext run on any device")
 
 
+def run(name: str, device: torch.device, **values: Any) -> None:
+    """`launch` without a plan."""
+    launch(name, values | {"layouts": {}, "any_length": frozenset()}, device)
+
+
 def kernel(name: str) -> Kernel:
     return functools.partial(launch, name)

@@ -15,8 +15,8 @@ from cibext import _checks
 from cibext.ops._native import is_native, signature
 from cibext.ops._spec import Arguments, Kernel, Layout, Slot, Spec, Values, gradient_names
 
-_MOST_PLANS = 512  # of one op and direction; more start the cache afresh
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+MOST_PLANS = 512  # of one op and direction; more start the cache afresh
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _ALIGNMENT = 64  # bytes
 _MOST_AXES = 3  # that a kernel takes
 
@@ -30,7 +30,7 @@ class Plan:
     device: torch.device
     constants: Values
     before: list[Change] = field(default_factory=list)
-    outputs: list[tuple[str, Tensor]] = field(default_factory=list)  # a name, and a `_model`
+    outputs: list[tuple[str, Tensor]] = field(default_factory=list)  # a name, and a `empty_model`
     gradients: list[tuple[str, str]] = field(default_factory=list)  # a name, and that of its input
     after: list[Change] = field(default_factory=list)
 
@@ -44,7 +44,7 @@ def _readable(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
 
 
-def _model(slot: Slot, device: torch.device) -> Tensor:
+def empty_model(slot: Slot, device: torch.device) -> Tensor:
     """A tensor without memory, from which `empty_like` makes a contiguous one in half the time of `empty`.
 
     It never has its full size: a plan that settled in the freed space would keep the heap from using that again.
@@ -74,7 +74,7 @@ class Direction(ABC):
     def cached_plan(self, args: Sequence[Any]) -> Plan | None:
         """None for arguments that need the dispatcher, or that are not even tensors and options."""
         try:
-            key = signature(self._checked(args), _PLAIN_TENSORS, self._free_axes)
+            key = signature(self._checked(args), PLAIN_TENSORS, self._free_axes)
             plan = self._plans.get(key)
         except (RuntimeError, TypeError):  # a tensor without strides or storage; an option without a hash
             return None
@@ -83,7 +83,7 @@ class Direction(ABC):
             if not (isinstance(first, Tensor) and is_native(first)):
                 return None
             plan = self.plan(args)
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = plan
         return plan
@@ -169,7 +169,7 @@ class Forward(Direction):
                 plan.constants[name] = None
                 plan.after.append((name, partial(_stand_in, given.dtype, given.device)))
             elif name not in self.spec.made_by_kernels:
-                plan.outputs.append((name, _model(slot, given.device)))
+                plan.outputs.append((name, empty_model(slot, given.device)))
 
     def outputs(self, values: Values) -> Any:
         return self._outputs(values)

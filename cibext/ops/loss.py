@@ -2,7 +2,7 @@
 
 `CIBLoss` calls the parts one by one instead where that could be noticed: under the compiler, with a hook, wrapper or
 parametrisation on the critic or its layers, with a critic in another dtype, with a tensor for `beta`, and for
-`lower="mine"`, `gather=True`, a queue or another kind of critic.
+`lower="mine"`, `gather=True`, a queue, a fold or another kind of critic.
 """
 
 from typing import Any

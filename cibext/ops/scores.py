@@ -1,6 +1,6 @@
 """The lower bounds from any critic's scores: a given matrix, or the products of two sides' rows.
 
-A kernel reduces each row of scores to two numbers, from which `cibext/_bounds.py` makes every bound.
+A kernel reduces each row of scores to two numbers. A second makes the bound of those, by the formulas of `_bounds.py`.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from cibext.ops._spec import Arguments, Layout, Slot, Spec, Values, kept
 
 _PANEL_BYTES = {"cpu": 32 * 2**20, "cuda": 128 * 2**20}
 _RESULTS = ("matched", "others")
+_NO_GRADIENTS = dict.fromkeys(("grad_value", "grad_matched", "grad_others"))
 _SHARED = {"masks": ("mask",), "options": ("bool softplus", "float? score_cap"), "results": _RESULTS}
 
 
@@ -89,6 +90,25 @@ _dot_row_terms = define(
         **_SHARED,  # type: ignore[arg-type]
     )
 )
+_from_rows = define(
+    Spec(
+        name="_row_bound",
+        inputs=_RESULTS,
+        masks=("mask",),
+        options=("SymInt columns", "str name", "str reduction"),
+        check=_checks.row_bound,
+        reference=_bounds.from_rows,
+        layout=lambda given: {"value": Slot(() if given.reduction == "mean" else given.matched.shape, given.dtype)},
+        forward=lambda values, device: launch("row_bound", values | _NO_GRADIENTS, device),
+        backward=lambda values, device: launch("row_bound", values | {"value": None}, device),
+        constants=lambda given: {"bound": _bounds.BOUNDS[given.name].fused, "mean": given.reduction == "mean"},
+    )
+)
+
+
+def _finish(terms: tuple[Tensor, Tensor], mask: Tensor | None, columns: int, bound: str, reduction: str) -> Tensor:
+    finish = _bounds.from_rows if _bounds.BOUNDS[bound].fused is None else _from_rows
+    return finish(*terms, mask, columns, bound, reduction)
 
 
 def score_bound(
@@ -120,12 +140,12 @@ def score_bound(
     """
     _checks.score_bound(scores, bound, mask, score_cap, reduction)
     scores, mask = scores.to(_checks.result_dtype(scores)), _bounds.over_columns(mask, scores.shape[1])
-    matched, others = _row_terms(scores, mask, _bounds.BOUNDS[bound].softplus, score_cap)
-    return _bounds.from_rows(bound, matched, others, scores.shape[1], mask, reduction)
+    terms = _row_terms(scores, mask, _bounds.BOUNDS[bound].softplus, score_cap)
+    return _finish(terms, mask, scores.shape[1], bound, reduction)
 
 
 def dot_bound(a: Tensor, b: Tensor, bound: str, mask: Tensor | None, score_cap: float | None, reduction: str) -> Tensor:
     """`score_bound(a @ b.T, ...)` for a mask [M], with only a panel of a large matrix in memory. Padding is finite."""
     dtype = _checks.result_dtype(a, b)
-    matched, others = _dot_row_terms(a.to(dtype), b.to(dtype), mask, _bounds.BOUNDS[bound].softplus, score_cap)
-    return _bounds.from_rows(bound, matched, others, b.shape[0], mask, reduction)
+    terms = _dot_row_terms(a.to(dtype), b.to(dtype), mask, _bounds.BOUNDS[bound].softplus, score_cap)
+    return _finish(terms, mask, b.shape[0], bound, reduction)

@@ -404,8 +404,15 @@ class Cib(Config):
     density: str = _cib("density", "the density p(t | x): a unit Gaussian, or a learned one")
     gather: bool = _cib("gather", "take the critic's negatives (mismatched pairs) from all processes")
     critic: Literal["concat", "dot", "bilinear"] = setting("concat", "the network that scores pairs for lower_vl", _CIB)
-    hidden_dim: Count = _cib("hidden_dim", "the hidden width of the critic and of a learned density", _ESTIMATOR)
-    critic_embed: bool = _cib("critic_embed", "pass each modality's tokens through a linear layer before the critic")
+    hidden_dim: Count = _cib(
+        "hidden_dim",
+        "the hidden width of the critic and of a learned density (default: 384; 192 for decoder VLMs)",
+        _ESTIMATOR,
+    )
+    critic_embed: bool = _cib("critic_embed", "add a linear layer before the critic (default: not for decoder VLMs)")
+    critic_dim: Count | None = _cib(
+        "critic_dim", "the most features that the critic reads (default: 768 for decoder VLMs, else all)", _CRITIC
+    )
     score_cap: Amount = _cib("score_cap", "a smooth limit on the size of the critic's scores; 0 for none", _CRITIC)
     min_std: Amount = _cib("min_std", "the smallest standard deviation of a token, under matched pairing", _MATCHED)
     logvar_range: tuple[float, float] = _cib("logvar_range", "the limits of a learned density's log-variance", _LEARNED)

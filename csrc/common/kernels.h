@@ -19,6 +19,14 @@
 #define CIB_INLINE inline __attribute__((always_inline))
 #endif
 
+#if defined(__CUDA_ARCH__)
+#define CIB_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define CIB_UNROLL
+#else
+#define CIB_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 namespace cib {
 
 // Masks arrive as integers of 1, 2, 4 or 8 bytes; only zero against nonzero matters.
@@ -55,6 +63,11 @@ CIB_INLINE T* elements(const Tensor& x) {
   return static_cast<T*>(x.data);
 }
 
+// A contiguous [rows, width] tensor on memory that a kernel has made for another.
+inline Tensor tensor_on(const void* data, DType dtype, int64_t rows, int64_t width) {
+  return {const_cast<void*>(data), dtype, 1, rows, width, 0, width, 1};
+}
+
 // Element `at` of a scalar or one-axis tensor that holds T; 0 if it is absent.
 template <class T>
 CIB_INLINE T element(const Tensor& x, int64_t at = 0) {
@@ -64,6 +77,11 @@ CIB_INLINE T element(const Tensor& x, int64_t at = 0) {
 template <class T>
 CIB_INLINE T least(T x, T y) {
   return x < y ? x : y;
+}
+
+template <class T>
+CIB_INLINE T most(T x, T y) {
+  return x > y ? x : y;
 }
 
 CIB_INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
@@ -203,6 +221,17 @@ struct RowTermsBackward {
 // The numbers are those of cibext/_bounds.py.
 enum class Bound : int { Nwj, InfoNce, Mine, Jsd };
 
+// A bound from the row terms of [N, M] scores. It writes `value` if that is present, and otherwise the two gradients.
+struct RowBound {
+  CIB_TENSORS(matched, others, mask,  // Real [N], Real [N], [M]
+              value, grad_value,      // Real: scalars if `mean`, else [N], for each row's share
+              grad_matched, grad_others)
+  Bound bound;
+  int64_t columns;
+  bool mean;
+  CIB_OPTIONS(bound, columns, mean)
+};
+
 // `a` has N rows, and `b` and `mask` have M >= N. The first N make the true pairs, and the rest further negatives.
 struct BoundForward {
   CIB_TENSORS(a, b, weight, bias, mask, upper_v, upper_l, skl,  // the inputs
@@ -242,6 +271,49 @@ struct LinearBackward {
   CIB_OPTIONS()
 };
 
+// Which of a decoder's P positions are the image's and which the question's. See common/roles.h.
+struct TokenRoles {
+  CIB_TENSORS(ids, attention_mask, labels, question_mask,  // [P], with the rows end to end; all but ids may be absent
+              cu_seqlens,                                  // [B + 1]; without it, the B samples are equally long
+              known,             // int64: the visual ids, the ids of neither side, to_answer and to_question
+              visual, question,  // bool [P]
+              findings)          // int8 [B]: each sample's Findings
+  int64_t visual_ids, other_ids, to_answer, to_question;  // their lengths in `known`
+  int64_t closing;                                        // tokens of to_question that belong to the answer's turn
+  bool shifted;                                           // a token's label lies one position before it
+  CIB_OPTIONS(visual_ids, other_ids, to_answer, to_question, closing, shifted)
+};
+
+// The next three are the steps of a critic that fits itself (common/fitting.h). Their floating tensors are contiguous
+// and float32, and they update their state in place.
+
+// What the critic scores: N samples' mean tokens, folded, and then the Q rows of the queue, which the samples join.
+struct CriticRows {
+  CIB_TENSORS(mean_v, mean_l, paired,  // [N, Dv] or absent, [N, Dl], bool [N]
+              queue, calls, drift,     // the state, or absent: [Q, Fl], int64 [Q], [Fl]
+              rows_v, rows_l, mask)    // [N, Fv] or absent, [N + Q, Fl], bool [N + Q]; a masked row is 0
+  CIB_OPTIONS()
+};
+
+// A bound with a two-layer critic of width H, and its gradients. N + Q is at most kMostFittedRows.
+struct CriticGradient {
+  CIB_TENSORS(rows_v, rows_l, mask, step,                // step is an int64 scalar
+              weight_v, bias_v, weight_l, weight, bias,  // [H, Fv], [H], [H, Fl], [1, H], [1]
+              value, grad_mean_v, grad_mean_l,           // a scalar; [N, Dv] and [N, Dl], or absent
+              gradients)  // those of the five weights, end to end, then whether to take a step, and `step`
+  Bound bound;
+  double cap;
+  CIB_OPTIONS(bound, cap)
+};
+
+// One step of Adam up `gradients`, whose place the weights from before the step then take.
+struct CriticUpdate {
+  CIB_TENSORS(gradients, step, weight_v, bias_v, weight_l, weight, bias,  //
+              mean_0, mean_1, mean_2, mean_3, mean_4, square_0, square_1, square_2, square_3, square_4)
+  double lr;
+  CIB_OPTIONS(lr)
+};
+
 // The gradient that reaches a term: its own, and that of a loss in which it has this weight.
 template <class Real>
 CIB_INLINE Real upstream(const Tensor& grad_term, const Tensor& grad_loss, Real weight) {
@@ -264,8 +336,13 @@ CIB_INLINE Real upstream(const Tensor& grad_term, const Tensor& grad_loss, Real 
   X(scores_backward, ScoresBackward)          \
   X(row_terms_forward, RowTermsForward)       \
   X(row_terms_backward, RowTermsBackward)     \
+  X(row_bound, RowBound)                      \
   X(bound_forward, BoundForward)              \
-  X(bound_backward, BoundBackward)
+  X(bound_backward, BoundBackward)            \
+  X(token_roles, TokenRoles)                  \
+  X(critic_rows, CriticRows)                  \
+  X(critic_gradient, CriticGradient)          \
+  X(critic_update, CriticUpdate)
 
 #define CIB_CPU_KERNELS(X)         \
   CIB_KERNELS(X)                   \

@@ -12,7 +12,7 @@ namespace {
 
 using Dense = Matrix<float, DType::F32>;
 constexpr int kOutputsAtOnce = kRowsAtOnce;  // which is how far `load` prefetches
-constexpr int64_t kOutputsOfATask = 16 * kOutputsAtOnce, kLeastStrip = 128;
+constexpr int64_t kOutputsOfATask = 8 * kOutputsAtOnce, kLeastStrip = 128;
 
 // Outputs from `first` on, for rows from `row` on. Those past the end repeat the last, and are not written.
 template <int Rows>
@@ -24,7 +24,7 @@ void write_outputs(const LinearForward& args, int64_t row, int64_t first) {
 #pragma GCC unroll 4
     for (int k = 0; k < kOutputsAtOnce; ++k) {
       const Floats w = weight.load(std::min(first + k, outputs - 1), d, lanes);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) sums[r][k] += w * rows.reload(row + r, d, lanes);
     }
   });
@@ -67,8 +67,10 @@ void linear_forward(const LinearForward& args, const Context& context) {
                [&](int64_t task, int) {
                  const int64_t end = std::min((task + 1) * kOutputsOfATask, outputs);
                  for (int64_t first = task * kOutputsOfATask; first < end; first += kOutputsAtOnce) {
-                   for (int64_t row = 0; row + 2 <= rows; row += 2) write_outputs<2>(args, row, first);
-                   if (rows % 2) write_outputs<1>(args, rows - 1, first);
+                   int64_t row = 0;
+                   for (; kVectorBytes == 64 && row + 4 <= rows; row += 4) write_outputs<4>(args, row, first);
+                   for (; row + 2 <= rows; row += 2) write_outputs<2>(args, row, first);
+                   if (row < rows) write_outputs<1>(args, row, first);
                  }
                });
 }

@@ -30,6 +30,19 @@ void parallel_for([[maybe_unused]] const Context& context, int64_t tasks, [[mayb
   finish_streams();
 }
 
+// A team of one thread, for the code in common/ that a CUDA block runs together. See `Team` in cuda/block.h.
+struct Alone {
+  static int index() { return 0; }
+  static int size() { return 1; }
+  static double sum(double x) { return x; }
+  static double max(double x) { return x; }
+  static int64_t max_before(int64_t) { return -1; }
+  template <class Values>
+  static Values minima(Values x) {
+    return x;
+  }
+};
+
 // Uninitialised, aligned memory in `parts` equal parts, usually one per thread.
 template <class Item>
 class Scratch {

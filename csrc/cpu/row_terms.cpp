@@ -2,6 +2,7 @@
 // A task takes one row. Forward, it caps the row into scratch, with minus infinity in the columns that do not count.
 #include <cmath>
 
+#include "common/row_bound.h"
 #include "cpu/parallel.h"
 #include "cpu/tensor.h"
 
@@ -82,6 +83,11 @@ void row_terms_forward(const RowTermsForward& args, const Context& context) {
 
 void row_terms_backward(const RowTermsBackward& args, const Context& context) {
   with_real_type(args.scores, [&](auto zero) { backward<decltype(zero)>(args, context); });
+}
+
+void row_bound(const RowBound& args, const Context&) {
+  Alone team;
+  with_real_type(args.matched, [&](auto zero) { join_row_terms<decltype(zero)>(args, team); });
 }
 
 }  // namespace cib::CIB_ISA

@@ -106,6 +106,62 @@ struct BlockReduce {
   Values of_warp_[kWarp], result_;
 };
 
+// A block, as the code in common/ sees it. Every thread must make the same calls. It lives in shared memory.
+class Team {
+ public:
+  CIB_DEVICE int index() const { return thread_index(); }
+  CIB_DEVICE int size() const { return static_cast<int>(blockDim.x); }
+  CIB_DEVICE double sum(double x) { return reals_.sum(x); }
+  CIB_DEVICE double max(double x) { return reals_.max(x); }
+
+  // The largest x of the threads before this one, or -1. No x is below that.
+  CIB_DEVICE int64_t max_before(int64_t x) {
+    int64_t before = -1;
+#pragma unroll
+    for (int step = 1; step < kWarp; step *= 2) {
+      const int64_t other = __shfl_xor_sync(kAllLanes, x, step);
+      if (lane_index() & step) before = most(before, other);
+      x = most(x, other);
+    }
+    share(Array<int64_t, 1>{{x}});
+    for (int warp = 0; warp < warp_index(); ++warp) before = most(before, of_warp_[warp][0]);
+    return before;
+  }
+
+  template <int N>
+  CIB_DEVICE Array<int64_t, N> minima(Array<int64_t, N> x) {
+    const auto join = [&](auto other) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) x[k] = least(x[k], other(k));
+    };
+    const auto over_warp = [&] {
+#pragma unroll 1
+      for (int step = 1; step < kWarp; step *= 2) join([&](int k) { return __shfl_xor_sync(kAllLanes, x[k], step); });
+    };
+    over_warp();
+    share(x);
+    join([&](int k) { return of_warp_[least(lane_index(), warp_count() - 1)][k]; });
+    over_warp();
+    return x;
+  }
+
+ private:
+  template <int N>
+  CIB_DEVICE void share(const Array<int64_t, N>& x) {
+    static_assert(N <= kMostValues);
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      if (lane_index() == 0) of_warp_[warp_index()][k] = x[k];
+    }
+    __syncthreads();
+  }
+
+  static constexpr int kMostValues = 8;
+  BlockReduce<double> reals_;
+  int64_t of_warp_[kWarp][kMostValues];
+};
+
 // Bit k says whether row first + k is real and before `end`. The whole warp must call.
 CIB_DEVICE unsigned real_rows(const Tensor& mask, int64_t group, int64_t first, int64_t end) {
   const int64_t row = first + lane_index();

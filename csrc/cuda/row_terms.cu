@@ -1,6 +1,9 @@
 // What every bound needs of each row of given scores: its true pair's score, and a sum over its other real columns.
 // Forward, a warp takes a row. Backward, a block takes a stretch of one row, and a thread a few of its scores.
+// One block joins the rows into a bound (common/row_bound.h).
+#include "common/row_bound.h"
 #include "cuda/critic.h"
+#include "cuda/totals.h"
 
 namespace cib::cuda {
 namespace {
@@ -52,7 +55,19 @@ __global__ void __launch_bounds__(kSlopeThreads)
   }
 }
 
+template <class Real>
+__global__ void __launch_bounds__(kTotalsThreads) bound_of_rows(const __grid_constant__ RowBound a) {
+  join_row_terms<Real>(a, shared_memory<Team>());
+}
+
 }  // namespace
+
+void row_bound(const RowBound& a, const Context& context) {
+  const Launcher launcher(context);
+  with_real(a.matched, [&](auto zero) {
+    launcher.launch(bound_of_rows<decltype(zero)>, {1, totals_threads(4 * a.columns), sizeof(Team)}, a);
+  });
+}
 
 void row_terms_forward(const RowTermsForward& a, const Context& context) {
   const Launcher launcher(context);

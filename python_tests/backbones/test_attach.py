@@ -49,7 +49,7 @@ def hooks(model):
     ]
 
 
-def test_a_plain_loop_equals_the_loss_written_out_by_hand():
+def test_a_plain_loop_equals_the_loss_written_out_by_hand(without_clipping):
     (model, batch), (twin, _) = build("lxmert"), build("lxmert")
     handle, cib = cibext.attach(model, beta=0.1, queue=0), cibext.CIBLoss(16, beta=0.1)
     cib.load_state_dict(handle.cib.state_dict())

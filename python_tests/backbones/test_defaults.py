@@ -125,7 +125,7 @@ def test_the_repr_shows_the_options(tmp_path):
     handle = cibext.attach(trainer_for(*build("llava"), tmp_path), lower="jsd", noise_std=0.5)
     assert repr(handle) == (
         "Handle(tap='embedding', beta=0.001, normalize=True, detach_text=True, queue=64, estimator_lr=0.001, "
-        "lower='jsd', noise_std=0.5)"
+        "lower='jsd', hidden_dim=192, critic_embed=False, critic_dim=768, noise_std=0.5)"
     )
 
 

@@ -40,8 +40,11 @@ def pairs(seed, rows=4, width=8, dtype=torch.float32):
     return [shared + 0.3 * torch.randn(rows, 3, width, generator=generator, dtype=dtype) for _ in range(2)]
 
 
+SHALLOW = {"critic_embed": False, "critic_dim": 5}  # which the kernels fit, in float32
 OPTIONS = [
     {},
+    SHALLOW,
+    SHALLOW | {"lower": "infonce", "detach_text": True, "queue": 0, "visual_weight": 2.0},
     {"queue": 0, "lower": "mine"},
     {"critic": "dot", "lower": "infonce", "detach_text": True, "normalize": True},
     {"density": "learned"},
@@ -53,11 +56,12 @@ every_option = pytest.mark.parametrize("options", OPTIONS, ids=str)
 
 @every_option
 def test_each_pass_has_the_value_and_derivatives_of_a_plain_loss_with_the_critic_before_its_fit(options):
-    model, handle = towers(dtype=torch.float64, **options)
+    dtype = torch.float32 if "critic_dim" in options else torch.float64
+    model, handle = towers(dtype=dtype, **options)
     for step in range(3):
-        image, words = pairs(step, dtype=torch.float64)
+        image, words = pairs(step, dtype=dtype)
         model(image, words)  # settles the queue
-        plain = cibext.CIBLoss(8, beta=0.1, hidden_dim=16, **options | {"queue": handle.cib.queue}).double()
+        plain = cibext.CIBLoss(8, beta=0.1, hidden_dim=16, **options | {"queue": handle.cib.queue}).to(dtype)
         plain.load_state_dict(handle.cib.state_dict())
 
         def by_hand(image=image, words=words, plain=plain):
@@ -112,20 +116,23 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_the_critic_is_fitted_alike_in_any_loop_and_at_any_beta(loop):
-    (model, handle), (other, expected) = towers(queue=0), towers(queue=0, beta=0.0)
+@pytest.mark.parametrize("options", [{}, {"queue": 0, "lower": "mine"}, SHALLOW], ids=str)
+def test_the_critic_is_fitted_alike_in_any_loop_and_at_any_beta(loop, options):
+    (model, handle), (other, expected) = towers(**options), towers(**options, beta=0.0)
     start = weights(handle.cib)
     for step in range(3):
         LOOPS[loop](model, pairs(step))
         other(*pairs(step)).backward()
     torch.compiler.reset()
-    assert_close(weights(handle.cib), weights(expected.cib))
+    assert_close(*([each.cib.state_dict(), each.cib.fitter.state_dict()] for each in (handle, expected)))
     assert all(
         weight.grad is None and not torch.equal(weight, start[name]) for name, weight in handle.cib.named_parameters()
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"density": "learned", "normalize": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, SHALLOW | {"detach_text": True}, {"density": "learned", "normalize": False}], ids=str
+)
 def test_a_compiled_model_chooses_and_fits_as_an_eager_one(options):
     (model, handle), (other, expected) = towers(**options), towers(**options)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -34,6 +34,7 @@ def train(model, optimizer, steps):
         ),
         ({"queue": 5, "lower": "mine"}, {"lower": "mine"}),
         ({"density": "learned"}, {"density": "learned"}),
+        ({"critic_embed": False, "critic_dim": 5}, {}),
     ],
     ids=str,
 )
@@ -48,6 +49,20 @@ def test_a_state_dict_resumes_exactly_and_brings_its_options(first, second, tmp_
     train(model, optimizer, range(3, 6))
     train(again, other, range(3, 6))
     assert_close(*([list(each.parameters()), each.cib.state_dict()] for each in (again, model)), rtol=0, atol=0)
+
+
+def test_a_state_of_version_2_brings_back_the_papers_critic_and_its_optimiser_loads():
+    (model, batch), (again, _) = build("llava"), build("llava")
+    handle, resumed = cibext.attach(model, critic_embed=True, critic_dim=None), cibext.attach(again)
+    optimizer, other = (torch.optim.AdamW(cibext.param_groups(each, lr=1e-3)) for each in (model, again))
+    model(**batch)
+    state = {key: x for key, x in model.state_dict().items() if not key.endswith("drift")}
+    versions = {"cib.format_version": torch.tensor(2), "cib.fitter.queue.format_version": torch.tensor(1)}
+    again.load_state_dict(state | versions | {"cib.options": state["cib.options"][:15]})
+    other.load_state_dict(optimizer.state_dict())
+    assert repr(resumed) == repr(handle) and set(other.param_groups[1]["params"]) == set(resumed.cib.parameters())
+    for _ in range(2):
+        assert_close(again(**batch).loss, model(**batch).loss, rtol=0, atol=0)
 
 
 def test_a_given_option_goes_before_a_saved_one_and_a_state_dict_without_cib_loads():
@@ -101,10 +116,10 @@ def test_the_state_has_a_pinned_layout():
     state = {key[4:]: value for key, value in model.state_dict().items() if key.startswith("cib.")}
     weights = [f"critic.scorer.map.{name}" for name in ("weight", "bias")]
     moments = [f"fitter.{name.replace('.', '_')}_{moment}" for name in weights for moment in ("exp_avg", "exp_avg_sq")]
-    queue = [f"fitter.queue.{name}" for name in ("format_version", "rows", "calls")]
+    queue = [f"fitter.queue.{name}" for name in ("format_version", "rows", "calls", "drift")]
     assert state.keys() == {"format_version", "options", "fitter.critic_step", *weights, *moments, *queue}
-    assert state["format_version"] == 2
-    assert state["options"].tolist() == [1, 0.5, 1, 0, 2, 1e-3, 0, 0, 3, 0, 0, 1, 1, 10, 0.01]
+    assert state["format_version"] == 3
+    assert state["options"].tolist() == [1, 0.5, 1, 0, 2, 1e-3, 0, 0, 3, 0, 0, 1, 1, 10, 0.01, 1, 0, 16]
 
 
 def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
@@ -113,16 +128,16 @@ def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
         handle.load_state(tmp_path / "nowhere")
     handle.save_state(tmp_path)
     saved, state, whole = torch.load(path, weights_only=True), copy.deepcopy(model.state_dict()), path.read_bytes()
-    assert (saved["version"], saved["cibext"], set(saved)) == (2, cibext.__version__, {"version", "cibext", "weights"})
+    assert (saved["version"], saved["cibext"], set(saved)) == (3, cibext.__version__, {"version", "cibext", "weights"})
 
     def other(**options):
         return lambda: cibext.attach(Toy(), adapter=toy_adapter(), beta=0.5, **options).save_state(tmp_path)
 
     for write, message in (
-        (lambda: torch.save(saved | {"version": 3}, path), "upgrade cibext"),
+        (lambda: torch.save(saved | {"version": 4}, path), "upgrade cibext"),
         (lambda: torch.save([1], path), "damaged"),
         (lambda: path.write_bytes(whole[: len(whole) // 2]), "damaged"),
-        (other(hidden_dim=4, queue=8), "does not fit"),
+        (other(critic="dot", queue=8), "does not fit"),
         (other(terms="compression"), "does not fit"),
         (other(queue=4), "does not fit"),
         (path.unlink, "holds no CIB state"),
@@ -132,5 +147,5 @@ def test_a_bad_file_is_named_and_changes_nothing(tmp_path):
         with pytest.raises(ValueError, match=message):
             handle.load_state(tmp_path)
     with pytest.raises(ValueError, match="upgrade cibext"):
-        model.load_state_dict(state | {"cib.format_version": torch.tensor(3)})
+        model.load_state_dict(state | {"cib.format_version": torch.tensor(4)})
     assert_close(model.state_dict(), state, rtol=0, atol=0)

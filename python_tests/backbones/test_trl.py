@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import cibext
 from cibext.backbones import prepare_trainer
 
+from ..waits import Ops
 from . import chat
 from .families import assert_same, gradients
 from .test_trainer import token_loss, weights
@@ -68,6 +69,30 @@ def test_a_step_gains_the_regularisers_gradient_on_the_whole_batch(layout, accum
     assert log["loss"] - plain_log["loss"] == pytest.approx(terms.loss.item(), rel=1e-4)
     assert log["cib/task_loss"] == pytest.approx(plain_log["loss"], rel=1e-5)
     assert log["cib/gradient_ratio"] > 0
+
+
+@pytest.mark.parametrize(("layout", "batch"), [("prompt", 1), ("messages", 4)])
+def test_cib_adds_few_ops_to_a_steady_step_even_one_that_is_logged(layout, batch, tmp_path):
+    def last_step(with_cib):
+        trainer = sft(
+            *chat.smolvlm(), tmp_path, chat.dataset(layout), lora(), max_steps=4, per_device_train_batch_size=batch
+        )
+        handle, step, counts = with_cib and cibext.attach(trainer), trainer.training_step, []
+
+        def counted(*args, **kwargs):
+            with Ops() as ops:
+                loss = step(*args, **kwargs)
+            counts.append(len(ops.names))
+            return loss
+
+        trainer.training_step = counted
+        trainer.train()
+        assert not with_cib or (
+            handle.cib.fitter.critic_step >= 3 and "cib/gradient_ratio" in trainer.state.log_history[3]
+        )
+        return counts[-1]
+
+    assert 0 < last_step(True) - last_step(False) <= 26
 
 
 def test_under_a_trainer_that_attach_never_saw_the_first_step_says_what_is_missing(tmp_path):

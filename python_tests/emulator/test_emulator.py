@@ -12,6 +12,7 @@ import cibext
 from cibext import ops
 from cibext.ops import _native
 
+from ..backbones import families
 from ..conftest import ROOT
 from ..ops.cases import ALL, evaluate, make, native
 from . import load
@@ -136,6 +137,20 @@ def test_a_decoders_loss_takes_eight_native_launches_and_fills_the_card(launches
     cibext.CIBLoss(2048, normalize=True, critic_embed=False)(sequence, sequence, image, ~image).loss.backward()
     assert len(launches()) == 8
     assert min(launches()[0][2], launches()[-1][2]) >= 2 * 132
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_step_under_attach_takes_twelve_native_launches(plain, tmp_path, monkeypatch, batch):
+    model, inputs = families.build("llava")
+    inputs = {key: x[:batch] for key, x in inputs.items()}
+    cibext.attach(model)
+    model(**inputs).loss.backward()
+    monkeypatch.setenv("CIBEXT_EMULATOR_LOG", str(tmp_path / "launches"))
+    monkeypatch.setattr(_native, "_emulator", load(plain).cuda)
+    monkeypatch.setattr(cibext._deferred_reads, "on_host", lambda *_: None)  # nothing is computed
+    for _ in range(5):  # one of them measures the gradient ratio
+        model(**inputs).loss.backward()
+    assert len((tmp_path / "launches").read_text().splitlines()) == 5 * 12
 
 
 def run_tokens(t_v, t_l=None, normalize=False):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import cibext
+from benchmarks.known_answers import found, independent
 
 from ..waits import counting_waits
 from .cases import correlated, gradients, make_batch, make_loss
@@ -79,9 +80,10 @@ def test_an_overflowed_batch_does_not_enter():
 
 
 @pytest.mark.parametrize("way", ["non-reentrant", "reentrant", "compiled", "compiled in a checkpoint"])
-def test_recomputing_and_compiling_change_neither_the_gradient_nor_the_queue(way):
+@pytest.mark.parametrize("options", [{"queue": 12}, {"lower": "mine"}], ids=str)
+def test_recomputing_and_compiling_change_neither_the_gradient_nor_the_state(way, options):
     torch.compiler.reset()
-    cib = make_loss({"queue": 12})
+    cib = make_loss(options)
     twin = copy.deepcopy(cib)
     module = torch.compile(cib, fullgraph=True, backend="aot_eager") if "compiled" in way else cib
 
@@ -96,13 +98,13 @@ def test_recomputing_and_compiling_change_neither_the_gradient_nor_the_queue(way
         )
 
     for step in range(4):  # three calls before each backward pass, two of them on equal tokens
-        found = []
+        results = []
         for each, function in ((cib, call), (twin, lambda batch: twin(**batch).loss)):
             batches = [make_batch(cib, 2, seed=2 * step + i % 2) for i in range(3)]
             each.zero_grad()
             sum(map(function, batches)).backward()
-            found.append([[batch["t_v"].grad for batch in batches], [p.grad for p in each.parameters()], state(each)])
-        assert_close(*found)
+            results.append([[batch["t_v"].grad for batch in batches], [p.grad for p in each.parameters()], state(each)])
+        assert_close(*results)
 
 
 def test_a_recomputation_that_it_cannot_serve_raises():
@@ -146,21 +148,46 @@ def test_one_sample_a_step_finds_most_of_a_known_information():
 
 def test_a_drifting_encoder_does_not_pass_for_information(monkeypatch):
     assert learned(0.0, encoder_rate=0.03) < 0.1
-    monkeypatch.setattr(cibext.nn._queue, "_MOST_LEVERAGE", 0)  # the rows stay as they were stored
+    monkeypatch.setattr(cibext.ops.queue, "MOST_ELEMENTS", 0)
+    monkeypatch.setattr(cibext.ops.queue, "_MOST_LEVERAGE", 0)  # the rows stay as they were stored
     assert learned(0.0, encoder_rate=0.03) > 0.3
 
 
 def test_a_steady_drift_is_taken_out_exactly():
     cib, real = make_loss({"queue": 16}), torch.ones(2, dtype=torch.bool)
-    for step in range(12):
-        rows = torch.full((2, 8), 0.5 * step) + torch.tensor([[-1.0], [1.0]])
+    for step in range(400):
+        rows = torch.full((2, 8), 0.01 * step) + torch.tensor([[-1.0], [1.0]])
         negatives, _ = cib.critic.queue(rows, real)
     assert_close(negatives, rows.repeat(8, 1))
 
 
 class Cosine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(576))
+
     def forward(self, x, y):
-        return (x / x.norm(dim=1, keepdim=True)) @ (y / y.norm(dim=1, keepdim=True)).T
+        return 30 * (x / x.norm(dim=1, keepdim=True) * self.scale[: x.shape[1]]) @ (y / y.norm(dim=1, keepdim=True)).T
+
+
+@pytest.mark.parametrize("scene", [{}, {"questions": 12}, {"questions": 12, "drift": 3}], ids=str)
+@pytest.mark.parametrize("critic", ["concat", "dot", "bilinear", Cosine])
+def test_no_critic_finds_information_in_independent_rows_of_a_real_width(critic, scene):
+    torch.manual_seed(0)
+    options = {"critic_embed": False} if critic == "concat" else {"critic": Cosine() if critic is Cosine else critic}
+    options |= {"hidden_dim": 64, "queue": 16} | ({} if critic == "concat" else {"lower": "infonce"})
+    assert found(independent(576, 4, **scene), 300 if critic == "bilinear" else 900, **options) < 0.05
+
+
+@pytest.mark.parametrize("options", [{"critic_embed": False}, {"lower": "mine"}], ids=str)
+@pytest.mark.parametrize(("factor", "when"), [(30.0, 0), (30.0, 150), (1e6, 150), (1e30, 150)])
+def test_one_outlying_batch_does_not_spoil_those_after_it(factor, when, options):
+    def run(factor):
+        torch.manual_seed(0)
+        pairs = torch.stack(correlated(450 * 4, 4, 2.04)[:2]).view(2, 450, 4, 4)
+        return found(lambda step: pairs[:, step] * (factor if step == when else 1), 450, **options)
+
+    assert run(factor) > run(1.0) - 0.1 > 1
 
 
 @pytest.mark.parametrize("images", [3, 2, 0])
@@ -168,6 +195,6 @@ def test_empty_places_and_text_only_samples_change_nothing_for_a_critic_that_div
     torch.manual_seed(0)
     tokens = torch.randn(3, 4, 8, requires_grad=True), torch.randn(3, 5, 8, requires_grad=True)
     queued, plain = (cibext.CIBLoss(8, critic=Cosine(), lower="infonce", queue=size) for size in (64, 0))
-    found = queued(*tokens, (torch.arange(3) < images)[:, None].expand(3, 4)).lower_vl
+    actual = queued(*tokens, (torch.arange(3) < images)[:, None].expand(3, 4)).lower_vl
     expected = plain(*(x[:images] for x in tokens)).lower_vl if images else 0 * sum(x.sum() for x in tokens)
-    assert_close(*((value, torch.autograd.grad(value, tokens)) for value in (found, expected)))
+    assert_close(*((value, torch.autograd.grad(value, tokens)) for value in (actual, expected)))

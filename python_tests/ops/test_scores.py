@@ -12,6 +12,7 @@ import cibext
 from cibext import ops, reference
 from cibext.ops import scores as score_ops
 
+from ..waits import Ops
 from . import cases, literal
 from .cases import BOUNDS, GAUSSIAN, evaluate, make, moved
 
@@ -159,6 +160,23 @@ def test_the_same_bits_at_any_thread_count(kind):
 def test_the_twins_agree(kind, name):
     for reduction in ("mean", "rows"):
         check(kind, name, inputs(kind, 6, 9), "cpu", package=reference, score_cap=2.0, reduction=reduction)
+
+
+@every_bound
+def test_the_reference_has_the_kernels_gradient_where_a_row_has_no_negative_left(name):
+    scores = torch.randn(3, 3).index_put((torch.tensor(0), torch.tensor([1, 2])), torch.tensor(-math.inf))
+    fused = evaluate(ours("given", name), {"scores": scores, "mask": None})
+    assert_close(evaluate(ours("given", name, reference), {"scores": scores, "mask": None}), fused)
+    assert torch.func.hessian(cibext.score_bound)(scores, name).isfinite().all()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "rows"])
+def test_a_bound_on_given_scores_takes_no_op_of_torch(reduction):
+    scores = torch.randn(8, 8, requires_grad=True)
+    upstream = torch.ones(8 if reduction == "rows" else ())
+    with Ops() as counted:
+        torch.autograd.grad(cibext.score_bound(scores, "infonce", reduction=reduction), scores, upstream)
+    assert counted.names == []
 
 
 def test_infonce_is_clips_loss_and_a_short_mask_covers_the_rows():

@@ -159,7 +159,7 @@ def test_planning_allocates_nothing_of_an_outputs_size():
 
 
 def test_the_cache_of_plans_is_bounded(monkeypatch):
-    monkeypatch.setattr(_plans, "_MOST_PLANS", 3)
+    monkeypatch.setattr(_plans, "MOST_PLANS", 3)
     direction = _plans.Forward(loss._SPEC)
     parameters = _parameters()
 

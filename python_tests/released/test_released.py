@@ -108,7 +108,7 @@ def assert_same_moves(actual, expected, tolerance=1e-3):
         if not re.match("fsdp|deep", name)
     ],
 )
-def test_a_checkpoint_resumes_with_its_critic(release, name, tmp_path):
+def test_a_checkpoint_resumes_with_its_critic(release, name, tmp_path, without_clipping):
     # That release went on rounding the critic's moments to 8 bits. Starting them anew would be 0.27 off.
     assert_same_moves(*resumed(name, unpack(release, tmp_path)), tolerance=0.02 if name == "8-bit" else 1e-3)
     assert (tmp_path / "new" / name / "checkpoint-4" / "cib_state.pt").is_file()

@@ -187,7 +187,7 @@ def test_the_best_model_comes_back_with_its_critic(tmp_path):
 
 
 @pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_plain_loop_goes_on_after_the_trainer(clone, tmp_path):
+def test_a_plain_loop_goes_on_after_the_trainer(clone, tmp_path, without_clipping):
     model, batch = build("lxmert")
     prepared(model, batch, tmp_path)[0].train()
     model = clone(model)

@@ -68,7 +68,11 @@ SECOND = {
 
 
 @pytest.mark.parametrize("family", SECOND)
-def test_cib_and_d_vqa_give_the_terms_of_one_device(family):
+def test_cib_and_d_vqa_give_the_terms_of_one_device(family, monkeypatch):
+    launch = cibext.ops.fitting.launch
+    monkeypatch.setattr(cibext.ops.fitting, "launch", lambda name, values, device: launch(name, values, HOME))
+    monkeypatch.setattr(cibext.ops.fitting, "_plans", {})
+
     def terms(split):
         (model, batch), gpus = build(family), TwoGpus()
         cibext.attach(model, tap="final", queue=0, normalize=True, noise_std=0.1)

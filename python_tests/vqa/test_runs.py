@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cibext._regulariser import _fitting
+from cibext._regulariser import _adam
 from cibext.vqa import open_features
 from cibext.vqa._audit import plots
 from cibext.vqa._training import runs
@@ -52,10 +52,10 @@ def third_release(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def scheduled_critic(monkeypatch):
+def scheduled_critic(monkeypatch, without_clipping):
     """In the stored sweeps the critic's rate followed the schedule: 2/3 of its peak in the first step to be resumed."""
-    adam = _fitting.adam
-    monkeypatch.setattr(_fitting, "adam", lambda *state, lr, **more: adam(*state, lr=lr * 2 / 3, **more))
+    adam = _adam.adam
+    monkeypatch.setattr(_adam, "adam", lambda *state, lr, **more: adam(*state, lr=lr * 2 / 3, **more))
 
 
 def options_of(run):

@@ -69,17 +69,20 @@ class Diagnostics:
         self, model: nn.Module, tap: str, cib: CIBLoss, seen: Seen, batch: Batch, split: Callable[[Seen], Tokens]
     ) -> Tokens:
         """The tokens for the loss to read. In a pass that is checked or measured, they are views with hooks."""
+        tokens = split(seen)
         if not self._adapter.has_image(batch):  # a text-only batch says nothing of what the tap can reach
-            return split(seen)
+            return tokens
         if torch.compiler.is_compiling():  # there is no autograd graph to watch while tracing
-            tokens = split(seen)
             if not (tokens.t_v.requires_grad or tokens.t_l.requires_grad):
                 raise RuntimeError(frozen_tap(tap))
             return tokens
         self._first, self._paths = self.effect.trains is None, None
         if self.effect.is_due(cib.beta):
-            self._paths = self._trace(model, tap, seen, split(seen))
-        tokens = split(self.ratio.watch(seen, partial(self._groups, cib, seen, batch), cib.beta, tap))
+            self._paths = self._trace(model, tap, seen, tokens)
+        is_whole = tokens.t_v is tokens.t_l is seen.get("sequence")  # so the masks are already over its rows
+        masks = (lambda: tokens[2:]) if is_whole else partial(side_masks, self._adapter, seen, batch)
+        if (views := self.ratio.watch(seen, partial(self._groups, cib, seen, masks), cib.beta, tap)) is not seen:
+            tokens = Tokens(views["sequence"], views["sequence"], *tokens[2:]) if is_whole else split(views)
         return tokens if self._paths is None else self.effect.watch(tokens)
 
     def record(self, cib: CIBLoss, terms: CIBOutput, has_image: bool, seen: Seen, must_be_used: bool) -> None:
@@ -133,14 +136,13 @@ class Diagnostics:
         self.effect.begin(tap, paths, one_sequence=words is not None)
         return paths
 
-    def _groups(self, cib: CIBLoss, seen: Seen, batch: Batch) -> Groups:
+    def _groups(self, cib: CIBLoss, seen: Seen, masks: Callable[[], Any]) -> Groups:
         """The rows whose gradients are compared: those of each side that is compressed and can train."""
         trains = self.effect.trains or (True, True)
         sides = [side for side, on in zip(SIDES, (trains[0], trains[1] and not cib.detach_text), strict=True) if on]
         sides = [side for side in sides if getattr(cib, f"{side}_weight")] or sides
         if "sequence" in seen:
-            masks = dict(zip(SIDES, side_masks(self._adapter, seen, batch), strict=True))
-            return {"sequence": {side: masks[side] for side in sides}}
+            return {"sequence": {side: mask for side, mask in zip(SIDES, masks(), strict=True) if side in sides}}
         if all(side in seen for side in SIDES):
             return {side: {side: None} if side in sides else {} for side in SIDES}
         return {name: {"all": None} for name in seen}

@@ -1,6 +1,8 @@
 """The size of the regulariser's gradient beside the task's, read off the backward pass that runs anyway."""
 
+import math
 import warnings
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _deferred_reads
+from ... import _deferred_reads, _torch
 from ..._adapters import Seen
 
 _EVERY = 5  # forward passes
@@ -23,7 +25,8 @@ Groups = dict[str, dict[str, Tensor | None]]
 
 class GradientRatio:
     def __init__(self) -> None:
-        self.value: Tensor | None = None  # the last measurement; NaN until the task has had a gradient
+        self.value: float | None = None  # the last measurement that has reached the host
+        self.recent: deque[float] = deque(maxlen=1000)  # for a log to take
         self.wanted = False  # measure the next pass, whether or not it is its turn
         self._passes = 0
         self._beta: Any = None
@@ -55,15 +58,15 @@ class GradientRatio:
                 stacklevel=2,
             )
 
-    def _record(self, beta: float | None, ratio: Tensor) -> None:
-        # A batch without labels, or an overflow under a GradScaler, measures nothing.
-        self.value = ratio.where(ratio.isfinite(), torch.nan if self.value is None else self.value.to(ratio.device))
-        if beta and self._low is not None and type(ratio) is Tensor and not ratio.is_meta:
-            _deferred_reads.on_host(ratio, partial(self._judge, beta))
-
-    def _judge(self, beta: float, measured: Tensor) -> None:
-        ratio = float(measured.numpy())
-        if self._low is None or not 0 < ratio < torch.inf:  # `EffectCheck` speaks for a gradient of 0
+    def _record(self, beta: float | None, sites: int, squares: Tensor) -> None:
+        """Its rows are the groups, then all of each site. Its columns are the regulariser's and the task's."""
+        rows = squares.numpy().tolist()
+        whole = sum(task for _, task in rows[-sites:])
+        if not (whole > 0 and math.isfinite(sum(map(sum, rows)))):
+            return  # a batch without labels, or an overflow under a GradScaler, measures nothing
+        self.value = ratio = math.sqrt(max(own / (task or whole) for own, task in rows[:-sites]))
+        self.recent.append(ratio)
+        if self._low is None or not (beta and ratio):  # `EffectCheck` speaks for a gradient of 0
             return
         earlier, self._beta = self._low if beta == self._beta else [], beta  # a schedule may yet raise beta
         self._low = [*earlier, ratio] if ratio < self._least else None
@@ -73,11 +76,11 @@ class GradientRatio:
 class _Measurement:
     """One backward pass. It holds no tapped tensor, since their hooks hold it."""
 
-    def __init__(self, groups: Groups, done: Callable[[Tensor], None]) -> None:
+    def __init__(self, groups: Groups, done: Callable[[int, Tensor], None]) -> None:
         self._waiting, self._done = dict(groups), done
         self._regulariser: dict[str, Tensor | None] = {}
         self._squares: dict[str, Tensor] = {}
-        self._whole_task: list[Tensor] = []
+        self._whole: list[Tensor] = []
 
     def on_regulariser(self, name: str, grad: Tensor | None) -> None:
         self._regulariser[name] = grad
@@ -90,11 +93,10 @@ class _Measurement:
         own = torch.zeros_like(total) if own is None else own
         dtype = torch.promote_types(total.dtype, torch.float32)
         rows = torch.stack([torch.linalg.vector_norm(x, dim=-1, dtype=dtype) for x in (own, total - own)]).square()
-        self._whole_task.append(rows[1].sum())
+        self._whole.append(rows.flatten(1).sum(1))
         for group, mask in self._waiting.pop(name).items():
-            squares = (rows if mask is None else rows * mask.to(rows.device)).flatten(1).sum(1)
-            self._squares[group] = squares + self._squares.get(group, squares.new_zeros(())).to(squares.device)
-        if not self._waiting:
-            own, task = torch.stack([x.to(rows.device) for x in self._squares.values()]).unbind(1)
-            whole = torch.stack([x.to(rows.device) for x in self._whole_task]).sum()
-            self._done((own / task.where(task > 0, whole)).max().sqrt())
+            squares = self._whole[-1] if mask is None else (rows * mask.to(rows.device, torch.bool)).flatten(1).sum(1)
+            self._squares[group] = squares + self._squares[group].to(squares) if group in self._squares else squares
+        if not self._waiting and _torch.is_plain(rows):
+            found = torch.stack([x.to(rows.device) for x in (*self._squares.values(), *self._whole)])
+            _deferred_reads.on_host(found, partial(self._done, len(self._whole)))

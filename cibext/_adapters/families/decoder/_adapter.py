@@ -13,7 +13,7 @@ from ..._adapter import VIRTUAL, Adapter, Batch, Seen, Tokens
 from ..._hooks import Site
 from ..._pairing import Pairing
 from ._roles import RoleFinder
-from ._samples import Samples
+from ._samples import boundaries
 from ._sequences import SequencePairing, refusal
 
 _VISUAL_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
@@ -108,10 +108,7 @@ class DecoderAdapter(Adapter):
     def defaults(self, model: nn.Module, tap: str, given: Mapping[str, Any]) -> dict[str, Any]:
         # Image tokens are many times the size of words, and compressing the words costs accuracy.
         wants_text = "text_weight" in given or given.get("visual_weight") == 0 or not self.can_train(model, tap)
-        chosen: dict[str, Any] = {"normalize": True, "detach_text": not wants_text}
-        if given.get("normalize", True) and tap in _BETAS:  # the terms grow with the width
-            chosen["beta"] = _BETAS[tap] * min(1, math.sqrt(_FULL_BETA_WIDTH / self.visual_dim))
-        return chosen
+        return chosen_options(self.visual_dim, tap, given) | {"detach_text": not wants_text}
 
     def use_processor(self, processor: Any) -> None:
         self._roles.use_processor(processor)
@@ -122,9 +119,7 @@ class DecoderAdapter(Adapter):
         return Tokens(sequence, sequence, roles.visual, roles.question)
 
     def sample_boundaries(self, batch: Batch) -> Tensor | None:
-        if batch.get("cu_seq_lens_q") is None and batch.get("position_ids") is None:
-            return None
-        return Samples(batch, torch.zeros_like(batch["input_ids"], dtype=torch.bool)).boundaries
+        return None if batch.get("input_ids") is None else boundaries(batch)
 
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
         raise ValueError(
@@ -154,6 +149,19 @@ class DecoderAdapter(Adapter):
             return None
         count = ((labels[:, 1:] if shifted is None else shifted) != IGNORED).sum()
         return torch.where(count > 0, count / total, 0)  # a step may have no label at all
+
+
+def chosen_options(width: int, tap: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that depend on a decoder's width alone."""
+    chosen: dict[str, Any] = {"normalize": True, "detach_text": True}
+    has_critic = given.get("terms", "full") in ("full", "alignment")
+    if has_critic and given.get("critic", "concat") == "concat" and given.get("pairing", "pooled") == "pooled":
+        chosen |= {"critic_embed": False, "critic_dim": 768}
+        if given.get("density", "unit") == "unit" and not given.get("critic_embed"):  # or it is the paper's critic
+            chosen["hidden_dim"] = 192
+    if given.get("normalize", True) and tap in _BETAS:  # the terms grow with the width
+        chosen["beta"] = _BETAS[tap] * min(1, math.sqrt(_FULL_BETA_WIDTH / width))
+    return chosen
 
 
 def is_generative_vlm(model: Any) -> bool:

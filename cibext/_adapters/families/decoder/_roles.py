@@ -1,16 +1,18 @@
 """Telling image, question and answer apart in one token sequence, without waiting for the device."""
 
 import warnings
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .... import _deferred_reads
+from .... import _deferred_reads, _torch, ops
+from ...._stateful import Stateful
 from ...._torch import IGNORED
 from ..._adapter import Batch
-from ._samples import Samples, token_mask
+from ._samples import boundaries, token_mask
 from ._template import Template, read_template
 
 _REMEDY = (
@@ -23,6 +25,14 @@ _WHOLE_TEXT = (
 _NO_TURN = (
     f"The labels do not tell question from answer, and the text has no assistant turn of the chat template. {_REMEDY}."
 )
+_NO_LABELS = (
+    "The batch has neither labels nor question_mask, so all its text counts as the question, including any answer."
+)
+_UNMARKED = (
+    "Packed sequences need position_ids that restart with each sample, but attention_mask numbers the samples and "
+    "there are none."
+)
+_NUMBERED_MASK, _LABELS_ON_PROMPT, _HAS_ASSISTANT_TURN = 1, 2, 4  # the Findings of csrc/common/roles.h
 
 
 class Roles(NamedTuple):
@@ -30,89 +40,61 @@ class Roles(NamedTuple):
     question: Tensor  # [B, S]
 
 
-class RoleFinder:
+class RoleFinder(Stateful):
     """The question comes from `question_mask`, else from labels that spare it, else from the chat template."""
 
     def __init__(self, visual_ids: tuple[int, ...], other_ids: tuple[int, ...]) -> None:
+        super().__init__()
         self._visual_ids, self._other_ids = visual_ids, other_ids
         self._template: Template | None = None
-        self._template_fits: Tensor | bool = False
+        self._template_fits = False
 
     def use_processor(self, processor: Any) -> None:
         self._template = self._template or read_template(processor)
 
     def __call__(self, batch: Batch) -> Roles:
-        ids, given = batch.get("input_ids"), batch.get("question_mask")
+        ids, given, labels = batch.get("input_ids"), batch.get("question_mask"), batch.get("labels")
         if ids is None:
             raise ValueError("A decoder VLM needs input_ids, not inputs_embeds: the ids say where the image is.")
-        labels, shifted = batch.get("labels"), batch.get("shift_labels")
-        if labels is None and shifted is not None:
-            labels = pad(shifted[:, :-1], (1, 0), value=IGNORED)  # each at its own token
-        supervised = torch.zeros_like(ids, dtype=torch.bool) if labels is None else labels.to(ids.device) != IGNORED
-        samples = Samples(batch, supervised)
-        visual, supervised = _among(ids, self._visual_ids) & samples.real, supervised & samples.real
-        text = samples.real & ~visual & ~_among(ids, self._other_ids)
-
-        if given is not None:
-            if given.shape != ids.shape:
-                raise ValueError(f"question_mask is {list(given.shape)}, but input_ids is {list(ids.shape)}.")
-            question = text & (given.to(ids.device) != 0)
-        elif labels is not None:
-            question = self._from_labels(ids, samples, visual, text, supervised)
-        elif self._template is not None:
-            question, found, _ = self._from_template(ids, samples, text)
-            question = torch.where(found, question, text)
-        else:
-            question = text
-            if not torch.compiler.is_compiling():
-                warnings.warn(
-                    "The batch has neither labels nor question_mask, so all its text counts as the question, "
-                    "including any answer.",
-                    stacklevel=2,
-                )
-        return Roles(visual, question)
+        shifted = batch.get("shift_labels") if labels is None else None
+        for name, x in (("question_mask", given), ("labels", labels), ("shift_labels", shifted)):
+            if x is not None and x.shape != ids.shape:
+                raise ValueError(f"{name} is {list(x.shape)}, but input_ids is {list(ids.shape)}.")
+        if (
+            given is None
+            and labels is None
+            and shifted is None
+            and not (self._template or torch.compiler.is_compiling())
+        ):
+            warnings.warn(_NO_LABELS, stacklevel=2)
+        inputs = ids, token_mask(batch), labels, shifted, given, boundaries(batch)
+        if _torch.is_plain(ids):
+            return Roles(*self._find(*inputs))
+        return Roles(*self.opaquely("_find", inputs, [torch.empty_like(ids, dtype=torch.bool)] * 2))
 
     def image_and_answer(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The answer is what has labels, less any prompt that the chat template shows."""
-        ids, mask = batch["input_ids"], token_mask(batch)
-        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
-        visual, answer = _among(ids, self._visual_ids) & real, (batch["labels"] != IGNORED) & real
-        if self._template is not None:
-            answer = answer & ~visual & ~self({**batch, "question_mask": None}).question
-        return visual, answer
+        mask = token_mask(batch)
+        visual, question = self({**batch, "question_mask": None if self._template else batch["labels"] == IGNORED})
+        answer = (batch["labels"] != IGNORED) & (True if mask is None else mask != 0)
+        return visual, answer if self._template is None else answer & ~visual & ~question
 
-    def _from_labels(self, ids: Tensor, samples: Samples, visual: Tensor, text: Tensor, supervised: Tensor) -> Tensor:
-        so_far, count = samples.running(supervised), samples.total(supervised)
-        spared = text & ~supervised & ((so_far < count) | (count == 0))  # what follows the last answer asks nothing
-        lead = samples.total(text & (so_far == 0))  # text tokens before the first label
-        # No answer holds an image, or runs straight into one.
-        into_image = supervised & (visual | pad(visual[:, 1:], (0, 1)) & (so_far < count))
-        covered = (count > 0) & ((lead == 0) | (samples.total(into_image) > 0))
-        # One spared token is a start token. Beside samples that have more, it is a sample without a question.
-        covered = covered | (count > 0) & ~((count > 0) & (lead > 1)).any()
-        if self._template is None:
-            _deferred_reads.require(~covered.any(), _WHOLE_TEXT)
-            return spared & ~covered
+    def _find(self, ids: Tensor, mask: Any, labels: Any, shifted: Any, given: Any, packed: Any) -> list[Tensor]:
+        if mask is not None and mask.is_floating_point():
+            mask = mask.ceil().long()
+        tensors = {"ids": ids, "attention_mask": mask, "labels": shifted if labels is None else labels}
+        tensors |= {"question_mask": given if given is None else given.bool(), "cu_seqlens": packed}
+        *turns, closing = self._template or Template([], [], 0)
+        known = self._visual_ids, self._other_ids, *map(tuple, turns)
+        *masks, findings = ops.token_roles(tensors, known, closing, shifted is not None)
+        _deferred_reads.on_host(findings, self._review)
+        return masks
 
-        question, found, first_turn = self._from_template(ids, samples, text)
-        covered = covered | found & (samples.total(first_turn & supervised) > 0)
+    def _review(self, findings: Tensor) -> None:
+        found = reduce(or_, findings.numpy().tolist(), 0)
         # Once the template has been seen to fit, a sample without an assistant turn was only cut short.
-        self._template_fits = found.any() | self._template_fits
-        _deferred_reads.require(self._template_fits | ~covered.any(), _NO_TURN)
-        return torch.where(covered, question & found, spared)
-
-    def _from_template(self, ids: Tensor, samples: Samples, text: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The text outside the assistant's turns, whether a sample has such a turn, and its first question's words."""
-        assert self._template is not None
-        asked, answer_starts, question_starts = self._template.turn_starts(ids)
-        question_starts = question_starts | (samples.running(samples.real) == 1)
-        places = torch.arange(1, ids.shape[1] + 1, device=ids.device)
-        last_question, last_answer = ((marks * places).cummax(1).values for marks in (question_starts, answer_starts))
-        return text & (last_question >= last_answer), samples.total(asked) > 0, text & (samples.running(asked) == 0)
-
-
-def _among(ids: Tensor, wanted: tuple[int, ...]) -> Tensor:
-    found = torch.zeros_like(ids, dtype=torch.bool)
-    for token_id in wanted:  # a tensor of them would have to be copied to the device
-        found = found | (ids == token_id)
-    return found
+        self._template_fits |= bool(found & _HAS_ASSISTANT_TURN)
+        if found & _NUMBERED_MASK:
+            raise ValueError(_UNMARKED)
+        if found & _LABELS_ON_PROMPT and not self._template_fits:
+            raise ValueError(_WHOLE_TEXT if self._template is None else _NO_TURN)

@@ -10,48 +10,12 @@ from ..._adapter import Batch
 _MOST_SAMPLES = 512  # that position_ids may mark: the count must be fixed before the device has answered
 
 
-class Samples:
-    """A sample is a row, unless `cu_seq_lens_q` or `position_ids` say that rows are packed.
-
-    Attributes:
-        real: `[B, S]`, false on padding.
-        boundaries: `CIBLoss`'s `cu_seqlens`, or None if each row is one sample.
-    """
-
-    def __init__(self, batch: Batch, supervised: Tensor) -> None:
-        ids, mask = batch["input_ids"], token_mask(batch)
-        self.boundaries: Tensor | None = batch.get("cu_seq_lens_q")
-        self.real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
-        if self.boundaries is None and batch.get("position_ids") is not None:
-            self.boundaries = _boundaries(batch["position_ids"].to(ids.device), mask, ids)
-        if self.boundaries is None:
-            if mask is not None and mask.dtype != torch.bool:
-                message = "Packed sequences need position_ids that restart with each sample, but attention_mask"
-                _deferred_reads.require((mask <= 1).all(), f"{message} numbers the samples and there are none.")
-            return
-
-        self.boundaries = self.boundaries.to(ids.device, torch.int64)
-        places = torch.arange(ids.numel(), device=ids.device)
-        sample = torch.searchsorted(self.boundaries, places, right=True).clamp(1, len(self.boundaries) - 1)
-        self._begin, self._end = self.boundaries[sample - 1], self.boundaries[sample]
-        self.real = self.real & (places < self._end).view_as(ids)
-        # Collators may leave a packed row's padding unmasked: it is a "sample" of one repeated token, with no label.
-        varied = ids != ids.flatten()[self._begin.clamp(max=ids.numel() - 1)].view_as(ids)
-        self.real = self.real & (self.total(varied | supervised) > 0)
-
-    def running(self, x: Tensor) -> Tensor:
-        """How often `x` holds from the start of each position's sample up to that position, `[B, S]`."""
-        if self.boundaries is None:
-            return x.cumsum(1)
-        sums = pad(x.flatten().cumsum(0), (1, 0))
-        return (sums[1:] - sums[self._begin]).view_as(x)
-
-    def total(self, x: Tensor) -> Tensor:
-        """How often `x` holds in each position's sample, `[B, S]` or `[B, 1]`."""
-        if self.boundaries is None:
-            return x.sum(1, keepdim=True)
-        sums = pad(x.flatten().cumsum(0), (1, 0))
-        return (sums[self._end] - sums[self._begin]).view_as(x)
+def boundaries(batch: Batch) -> Tensor | None:
+    """`CIBLoss`'s `cu_seqlens`, or None unless `cu_seq_lens_q` or `position_ids` say that rows may be packed."""
+    ids, given, positions = batch["input_ids"], batch.get("cu_seq_lens_q"), batch.get("position_ids")
+    if given is not None:
+        return given.to(ids.device)
+    return None if positions is None else _from_positions(positions.to(ids.device), token_mask(batch), ids)
 
 
 def token_mask(batch: Batch) -> Tensor | None:
@@ -70,7 +34,7 @@ def token_mask(batch: Batch) -> Tensor | None:
     return sees_itself & (seen_by_last | ~sees_last)  # transformers lets left padding see everything
 
 
-def _boundaries(positions: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
+def _from_positions(positions: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
     # Multimodal positions have several axes. Within an image some of them fall; at a new sample, all do.
     starts = (positions.diff(dim=-1) < 0).view(-1, *positions.shape[-2:-1], ids.shape[1] - 1).all(0)
     starts = starts.expand(len(ids), -1)

@@ -5,10 +5,6 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
-
 # They differ at both ends, and so show which of the template's tokens merge with the words beside them.
 _QUESTIONS, _ANSWERS = ("What is it?", "name it", "3 or 4."), ("Yes.", "a cat", "4", "(B)")
 _Ids = list[int]
@@ -18,21 +14,6 @@ class Template(NamedTuple):
     to_answer: _Ids  # the tokens between a question and its answer
     to_question: _Ids  # between an answer and the next question; empty if the template has no second turn
     closing: int  # how many of those still belong to the answer's turn
-
-    def turn_starts(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`[B, S]` marks on the first token of: `to_answer`, each answer, and each question after the first."""
-        asked = _starts(ids, self.to_answer)
-        answered = _starts(ids, self.to_question) if self.to_question else torch.zeros_like(asked)
-        return asked, _shift(asked, len(self.to_answer)), _shift(answered, self.closing)
-
-
-def _shift(marks: Tensor, steps: int) -> Tensor:
-    return pad(marks, (steps, 0))[:, : marks.shape[1]]
-
-
-def _starts(ids: Tensor, pattern: _Ids) -> Tensor:
-    padded = pad(ids, (0, len(pattern)), value=-1)
-    return torch.stack([padded[:, i : i + ids.shape[1]] == token for i, token in enumerate(pattern)]).all(0)
 
 
 def read_template(processor: Any) -> Template | None:
