@@ -56,11 +56,10 @@ def _name(about: dict[str, Any]) -> str:
     return f"{about['hardware']} ({about['cpu_isa']})" if about["device"] == "cpu" else about["hardware"]
 
 
-def _host_rows(document: dict[str, Any]) -> Iterator[tuple[str, float, str]]:
-    """Each op, its seconds, and its speed-up over eager."""
+def _host_rows(document: dict[str, Any]) -> Iterator[str]:
     for name, seconds in document.get("host_seconds", {}).items():
-        eager = document.get("eager_host_seconds", {}).get(name)
-        yield name, seconds, f"{eager / seconds:.2f}×" if eager else "–"
+        theirs = (document.get(f"{kind}_host_seconds", {}).get(name) for kind in ("eager", "compile"))
+        yield f"| `{name}` | {1e6 * seconds:.0f} | {' | '.join(f'{x / seconds:.2f}×' if x else '–' for x in theirs)} |"
 
 
 def _notes(document: dict[str, Any]) -> Iterator[str]:
@@ -72,6 +71,8 @@ def _notes(document: dict[str, Any]) -> Iterator[str]:
         if (ratio := speed_up(report, name)) is not None and ratio < 1
     ]
     yield f"- Cases measured: {len(reports)}. Lost to `torch.compile`: {'; '.join(losses) or 'none'}."
+    if ratio := document.get("attach_over_tokens"):
+        yield f"- `attach` at 1x800x4096 takes {ratio:.2f} times as long as its token kernels alone."
     if DECODER in reports and (peak := copies(reports[DECODER])) is not None:
         yield f"- The decoder's peak memory, beside the critic's gradients: {peak:.2f} copies of the sequence."
     if halves := [f"{name} {ratio:.2f}" for name, ratio in document.get("bfloat16_over_float32", {}).items()]:
@@ -91,8 +92,8 @@ def section(document: dict[str, Any]) -> str:
         f"{about['python']}. Measured ceilings: {about['bytes_per_second'] / 1e9:,.0f} GB/s and "
         f"{about['operations_per_second'] / 1e9:,.0f} billion multiply-adds a second."
     )
-    host = [f"| `{name}` | {1e6 * seconds:.0f} | {ratio} |" for name, seconds, ratio in _host_rows(document)]
-    host_table = "\n".join(["| Host cost | µs | vs eager |\n|---|---|---|", *host]) if host else ""
+    host = list(_host_rows(document))
+    host_table = "\n".join(["| Host cost | µs | vs eager | vs compile |\n|---|---|---|---|", *host]) if host else ""
     parts = [
         f"### {_name(about)}",
         conditions,
@@ -117,10 +118,6 @@ def headlines(document: dict[str, Any]) -> str:
             ratios = [speed_up(reports[case], name) for name in ("eager", "compile")]
             cells = [number(1e3 * median(reports[case])), *[f"{number(x)}×" if x else "–" for x in ratios]]
             rows.append(f"| {label} | {' | '.join(cells + _captured(reports[case]) * graphs)} |")
-    for name, seconds, ratio in _host_rows(document):
-        if name != "torch.sum" and not graphs:  # on a GPU, most of the rows above time the host
-            label = "the default loss" if name == "loss" else f"`{name}`"
-            rows.append(f"| Host cost of {label}, on tiny tensors | {1e3 * seconds:.3f} | {ratio} | – |")
     return "\n".join(rows)
 
 

@@ -2,42 +2,40 @@
 
 from dataclasses import replace
 
-from cibext._bench.cases import Case
+from cibext._bench.cases import USUAL_DECODER, Case
 
 _GAUSSIAN = ["club", "l1out", "gaussian_skl", "gaussian_skl_pairs"]
 _LONG = {"batch": 8, "tokens": 576, "dim": 1024}
 _USUAL = [Case(op) for op in ["loss", *_GAUSSIAN, "nwj"]]
 
-DECODER = Case("decoder", batch=8, tokens=729, words=46, dim=2048, dtype="bfloat16")
-SHALLOW_DECODER = replace(DECODER, critic_embed=False)
-# As most users train: a few samples, a new length at every step, and a queue of negatives at a batch of one.
-VARYING_DECODER = replace(DECODER, batch=4, varying=True)
-QUEUED_DECODER = replace(SHALLOW_DECODER, batch=1, varying=True, queue=64)
+# As `attach` runs on a decoder VLM: in bfloat16, with a new length at every step, and with the critic's update.
+_ONE_SEQUENCE = Case("decoder", dim=4096, **USUAL_DECODER)
+ATTACHED = {
+    (batch, dim): replace(_ONE_SEQUENCE, batch=batch, dim=dim).attached()
+    for batch, dim in ((1, 4096), (1, 576), (8, 4096), (1, 2048), (1, 8192), (8, 576))
+}
+RECIPE = ATTACHED[1, 4096]  # a 7B model
+RECIPE_TOKENS = replace(_ONE_SEQUENCE, terms="no_lower", detach_text=True)  # its token kernels alone
+DECODER = replace(_ONE_SEQUENCE, batch=8, dim=2048, varying=False)  # a CIBLoss with the paper's critic
 LONG_DECODER = replace(DECODER, batch=1, tokens=8121, terms="no_lower")  # 8,192 tokens, and the token kernels alone
-RECIPE = replace(DECODER, batch=1, dim=576, queue=64)  # the README's example, on SmolVLM-256M
-_DECODERS = [
-    replace(DECODER, batch=batch, dim=dim) for batch, dim in ((1, 576), (8, 576), (2, 2048), (1, 4096), (8, 4096))
-]
 _LONG_DECODERS = replace(LONG_DECODER, batch=4)
 # So small that only the host's work is timed. The critic's rows are samples, so it has no length to vary.
-HOST_CASES = [
-    Case(op, batch=2, tokens=5, words=2, dim=16, hidden=16, varying=op != "nwj") for op in ("club", "nwj", "loss")
-]
+HOST_CASES = {
+    op: Case(op, batch=2, tokens=5, words=2, dim=16, hidden=16, varying=op != "nwj") for op in ("club", "nwj", "loss")
+} | {"attach": replace(RECIPE, tokens=5, words=2, dim=16, hidden=16)}
 _LARGE = [Case(op, batch=640) for op in ["club", "gaussian_skl", "gaussian_skl_pairs", "loss"]]  # past every cache
 MEMORY_BOUND = [*[replace(case, batch=64) for case in _LARGE], *_LARGE, DECODER]  # where bfloat16 should beat float32
 
 # The most telling come first, because a run with a time limit may not reach the end.
 CASES = [
-    RECIPE,
+    *ATTACHED.values(),
+    RECIPE_TOKENS,
+    replace(RECIPE, varying=False),  # which a GPU can capture as a graph
     LONG_DECODER,
     _USUAL[0],
     Case("score_bound", batch=4096, lower="infonce"),
-    QUEUED_DECODER,
     DECODER,
     Case("loss", batch=1024, tokens=4, words=4, critic="dot", lower="infonce"),
-    VARYING_DECODER,
-    SHALLOW_DECODER,
-    *_DECODERS,
     _LONG_DECODERS,
     *_USUAL[1:],
     Case("loss", varying=True),
@@ -52,19 +50,17 @@ CASES = [
 
 # The README's rows.
 HEADLINES = {
-    DECODER: "The loss on a decoder VLM, 8 × 800 × 2048, bfloat16, `normalize=True`",
-    SHALLOW_DECODER: "The same with `critic_embed=False`",
-    VARYING_DECODER: "The first at a batch of 4, with a new length at every step",
-    QUEUED_DECODER: "The second at a batch of 1, with `queue=64` and new lengths",
-    RECIPE: "The example above: 1 × 800 × 576, `queue=64`",
-    Case("loss"): "The default loss, 64 × (36 + 20) × 768",
-    **{Case(op): f"`{op}`, 64 × 36 × 768" for op in ["club", "l1out", "gaussian_skl"]},
-    **{Case("nwj", batch=rows): f"`nwj`, {rows:,} rows" for rows in (64, 1024)},
+    RECIPE: "`attach` on a 7B decoder VLM, 1 × 800 × 4,096",
+    ATTACHED[8, 4096]: "The same at a batch of 8",
+    ATTACHED[1, 576]: "`attach` on SmolVLM-256M, 1 × 800 × 576",
+    Case("loss"): "`CIBLoss` at the paper's shape, 64 × (36 + 20) × 768",
+    Case("nwj", batch=1024): "`nwj`, 1,024 rows",
 }
 
 # Speed-ups over each baseline. Every other case must at least match torch.compile.
 TARGETS: dict[str, dict[Case, dict[str, float]]] = {
     "cpu": {
+        **{case: {"compile": 3} for case in ATTACHED.values() if case.batch == 1},
         DECODER: {"literal": 5, "eager": 5, "compile": 1.8},
         Case("club"): {"eager": 5, "compile": 1.8},
         Case("nwj"): {"eager": 4, "compile": 2.5},
@@ -74,9 +70,11 @@ TARGETS: dict[str, dict[Case, dict[str, float]]] = {
         Case("gaussian_skl"): {"eager": 4, "compile": 1.3},
         Case("gaussian_skl_pairs"): {"eager": 4, "compile": 1.3},
     },
-    "cuda": {Case("nwj", batch=2880): {"compile": 5}, Case("loss"): {"eager": 3, "compile": 1}},
+    "cuda": {RECIPE: {"compile": 3}, Case("nwj", batch=2880): {"compile": 5}, Case("loss"): {"eager": 3, "compile": 1}},
 }
 HOST_TARGET = 2.75  # over eager
+ATTACH_HOST_TARGET = 2  # over torch.compile
+RECIPE_OVER_TOKENS = 4  # at most
 DECODER_COPIES = 1.5  # of the sequence, at most, beside the critic's gradients
 # On a GPU these, whose inputs exceed the cache, should reach this share of the copy bandwidth in device time.
 STREAMING = dict.fromkeys([Case(op, batch=640) for op in ["club", "gaussian_skl", "gaussian_skl_pairs"]], 0.7)

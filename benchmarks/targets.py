@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks import suite
 from benchmarks.suite import DECODER, DECODER_COPIES, HOST_TARGET, STREAMING, TARGETS
 from cibext._bench.cases import Case
 from cibext._bench.table import speed_up
@@ -41,6 +42,13 @@ def verdicts(document: dict[str, Any]) -> Iterator[str]:
             yield _line(f"{case} over {name}", speed_up(reports[case], name) if case in reports else None, target)
     for name, seconds in document.get("eager_host_seconds", {}).items():
         yield _line(f"host cost of {name} over eager", seconds / document["host_seconds"][name], HOST_TARGET)
+    for name, seconds in document.get("compile_host_seconds", {}).items():
+        yield _line(
+            f"host cost of {name} over compile", seconds / document["host_seconds"][name], suite.ATTACH_HOST_TARGET
+        )
+    yield _line(
+        "attach over its token kernels", document.get("attach_over_tokens"), suite.RECIPE_OVER_TOKENS, at_most=True
+    )
     peak = copies(reports[DECODER]) if DECODER in reports else None
     yield _line("copies of the decoder's sequence", peak, DECODER_COPIES, at_most=True)
     for name, ratio in document.get("bfloat16_over_float32", {}).items():

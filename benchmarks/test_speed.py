@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cibext
-from benchmarks.suite import CASES, HOST_CASES, MEMORY_BOUND
+from benchmarks.suite import CASES, HOST_CASES, MEMORY_BOUND, RECIPE, RECIPE_TOKENS
 from benchmarks.targets import device_time
 from cibext._bench import machine
 from cibext._bench.cases import Case
@@ -17,17 +17,33 @@ from cibext._bench.race import Race, make_step
 
 
 def test_host_cost(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
-    """Forward plus backward on tiny tensors, which times only the host, beside eager PyTorch and one built-in op."""
+    """Forward plus backward on tiny tensors, which times only the host, beside plain PyTorch and one built-in op."""
     ours = {"torch.sum": make_step(lambda x: x.sum(), {"x": torch.ones(2, device=device, requires_grad=True)})}
-    eager = {}
-    for case in HOST_CASES:
-        steps = Race(case, device, ["eager"]).steps
-        ours[case.op], eager[case.op] = steps["cibext"], steps["eager"]
+    baselines: dict[str, dict[str, Any]] = {"eager": {}, "compile": {}}
+    for name, case in HOST_CASES.items():
+        steps = Race(case, device, ["eager", "compile"] if case.fitted else ["eager"]).steps
+        ours[name] = steps.pop("cibext")
+        for kind in baselines.keys() & steps.keys():
+            baselines[kind][name] = steps[kind]
     benchmark(ours["club"])
-    rounds = [[machine.seconds(step, device, 50) for step in (*ours.values(), *eager.values())] for _ in range(60)]
+    groups = {"host_seconds": ours} | {f"{kind}_host_seconds": steps for kind, steps in baselines.items()}
+    rounds = [
+        [machine.seconds(step, device, 50) for each in groups.values() for step in each.values()] for _ in range(60)
+    ]
     medians = iter(np.median(rounds, 0).round(7).tolist())
-    results["host_seconds"] = {name: next(medians) for name in ours}
-    results["eager_host_seconds"] = {name: next(medians) for name in eager}
+    results |= {key: {name: next(medians) for name in steps} for key, steps in groups.items()}
+
+
+def test_attach_against_its_token_kernels(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:
+    results["attach_over_tokens"] = _in_turn(
+        benchmark, results, Race(RECIPE, device, []), Race(RECIPE_TOKENS, device, [])
+    )
+
+
+def _in_turn(benchmark: Any, results: dict[str, Any], first: Race, second: Race) -> float:
+    """Their ratio, in alternating bursts. Two rows of the table are timed minutes apart, under different loads."""
+    benchmark.pedantic(first.round, setup=second.round, rounds=9 if first.device.type == "cuda" else 30)
+    return round(device_time(first.report(results["machine"])) / device_time(second.report(results["machine"])), 3)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -49,11 +65,9 @@ def test_op(benchmark: Any, results: dict[str, Any], device: torch.device, case:
 
 @pytest.mark.parametrize("case", MEMORY_BOUND, ids=str)
 def test_bfloat16_against_float32(benchmark: Any, results: dict[str, Any], device: torch.device, case: Case) -> None:
-    """In alternating bursts. Two rows of the table are timed minutes apart, so their ratio shows the machine's load."""
     half, single = (Race(replace(case, dtype=dtype), device, []) for dtype in ("bfloat16", "float32"))
-    benchmark.pedantic(half.round, setup=single.round, rounds=9 if device.type == "cuda" else 30)
-    ratio = device_time(half.report(results["machine"])) / device_time(single.report(results["machine"]))
-    results.setdefault("bfloat16_over_float32", {})[f"{case.op} {case.shape}"] = round(ratio, 3)
+    ratio = _in_turn(benchmark, results, half, single)
+    results.setdefault("bfloat16_over_float32", {})[f"{case.op} {case.shape}"] = ratio
 
 
 def test_share_of_an_lxmert_step(benchmark: Any, results: dict[str, Any], device: torch.device) -> None:

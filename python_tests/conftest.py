@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GPUS = ["cuda"] if torch.cuda.is_available() else []
 # Whole kinds of slow tests, by their ids. Any other test that starts a process takes `@pytest.mark.slow`.
 SLOW = re.compile(
-    r"emulator/|test_(ptx|build|process|memory|distributed|ranks)\.py|::test_(inductor|two_ranks|two_processes)"
+    r"emulator/|test_(sass|build|process|memory|distributed|ranks)\.py|::test_(inductor|two_ranks|two_processes)"
 )
 
 

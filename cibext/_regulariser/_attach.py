@@ -29,9 +29,9 @@ def attach(
     to the loss that the model returns. A model counts as returning a loss if its output has a field named `loss`, is a
     scalar, or is a tuple that starts with a scalar.
 
-    An option that you give keeps its meaning. `tap`, `beta`, `normalize`, `detach_text` and `queue` are otherwise
-    chosen for the model, and `print(handle)` shows the choice. Loading a saved state restores the options that it was
-    trained with, except those that you give.
+    An option that you give keeps its meaning. `tap`, `beta`, `normalize`, `detach_text`, `queue` and the critic's size
+    are otherwise chosen for the model, and `print(handle)` shows the choice. Loading a saved state restores the options
+    that it was trained with, except those that you give.
 
     The regulariser fits its own critic, whatever your optimiser does. With several processes, all must make the same
     number of training forward passes. Evaluation and `generate` are unchanged, and attaching does not advance the
@@ -56,7 +56,7 @@ def attach(
         processor: The model's processor. If the labels cover the prompt as well as the answer, its chat template is
             used to find the question. The default is the Trainer's.
         estimator_lr: The constant learning rate of the Adam optimiser that fits the critic and any learned density.
-            The default is 1e-3 up to a token width of 128, and 1e-3 × 128 / width above that.
+            The default is 1e-3 if the critic reads up to 128 features, and 1e-3 × 128 / features above that.
         **options: Arguments of `CIBLoss`, such as `beta`, `normalize` or `queue`. With `density="learned"`, the
             density's input is read at the embedding tap.
 

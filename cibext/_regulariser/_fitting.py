@@ -204,11 +204,16 @@ class Fitter(Stateful, nn.Module):
             value, wanted = objective(network), [*inputs, *weights.values()]
             grads = torch.autograd.grad(value, wanted, materialize_grads=True) if wanted else ()
         if weights:
-            own = _processes.average([grad.contiguous() for grad in grads[len(inputs) :]])
+            step, own = getattr(self, f"{name}_step"), [grad.contiguous() for grad in grads[len(inputs) :]]
+            if _processes.count() > 1:  # with the ending of the kernels' gradient, since another process may use them
+                own = _processes.average([*own, (value.detach() * 0 + (value != 0)).to(own[0]), step.to(own[0])])[:-2]
             moments = [self.moments(*each) for each in weights.items()]
-            _adam.ascend(list(weights.values()), own, moments, getattr(self, f"{name}_step"), self.rate)
+            _adam.ascend(list(weights.values()), own, moments, step, self.rate)
         if _processes.count() > 1:  # as DDP does, so that one process's state resumes them all
-            _processes.copy_from_first(x for key, x in network.state_dict().items() if f"{name}.{key}" not in weights)
+            fixed = {*weights, f"{name}.queue.format_version"}
+            _processes.copy_from_first(
+                x for key, x in network.state_dict(prefix=f"{name}.").items() if key not in fixed
+            )
         return [value.detach(), *grads[: len(inputs)]]
 
 

@@ -1,6 +1,7 @@
 """Two ranks under DDP and FSDP2, against one process on the joined batch. One launch runs every check."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -69,6 +70,17 @@ def resumes_through_distributed_checkpoint(folder):
     assert [resumed(), resumed()] == [step(), step()]
 
 
+def fitted_critic(rank, by_kernels):
+    model, batch = build("llava")
+    handle = cibext.attach(model)
+    with mock.patch.object(cibext.ops, "fit", cibext.ops.fit if by_kernels else lambda *_: None):
+        for rows in (slice(rank, rank + 1), slice(0, 1 + 2 * rank), slice(2, 4)):
+            model(**{key: value[rows] for key, value in batch.items()})
+    return {key: x for key, x in model.state_dict().items() if key.startswith("cib.")} | {
+        "steps": handle.cib.fitter.critic_step
+    }
+
+
 def worker(folder, rank):
     results = {case: two_steps(*case, slice(2 * rank, 2 * rank + 2)) for case in CASES}
     for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,)))):
@@ -80,6 +92,7 @@ def worker(folder, rank):
             (wrapped or wrap(model))(**batch).loss.backward()
             grads.append([p.grad for p in model.parameters()])
         torch.testing.assert_close(*grads, rtol=0, atol=0)
+    results["critics"] = [fitted_critic(rank, by_kernels) for by_kernels in (True, False, rank == 0)]
     resumes_through_distributed_checkpoint(folder)
     shards_work_or_name_a_remedy_that_does()
     return results
@@ -106,6 +119,10 @@ def shards_work_or_name_a_remedy_that_does():
 
 def test_two_ranks_equal_one_process(tmp_path):
     ranks = on_two_ranks(partial(worker, tmp_path / "state"), tmp_path)
+    (first, *others), second = (results["critics"] for results in ranks)
+    torch.testing.assert_close(first, second[0], rtol=0, atol=0)
+    torch.testing.assert_close([*others, *second], [first] * 5, rtol=1e-4, atol=2e-5)
+    assert first["steps"] == 2
     for case in CASES:
         expected, moves = two_steps(None, *case[1:], slice(None))
         for results in ranks:

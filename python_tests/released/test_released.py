@@ -1,16 +1,19 @@
 """Whole pickled modules, state dicts and Trainer checkpoints of earlier releases. `make.py` wrote them."""
 
+import math
 import os
 import pickle
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import cibext
+from cibext._regulariser import _adam
 
 from ..backbones.families import build
 from ..trainer.setups import Call
@@ -83,7 +86,8 @@ def resumed(name, folder):
         handle.cib.fitter.lr = given.get(subjects.RUNS[name].get("own"), 1e-2 * (1 - step / 4))
 
     trainer.add_callback(Call(on_step_begin=follow_schedule))
-    trainer.train(str(folder / name / "checkpoint-2"))
+    with mock.patch.object(_adam, "_LEAST_LIMIT", math.inf):  # nor was its gradient clipped
+        trainer.train(str(folder / name / "checkpoint-2"))
     ends = subjects.trained_weights(trainer, handle), recorded["end"]
     return [{key: value - recorded["start"][key] for key, value in end.items()} for end in ends]
 
@@ -108,7 +112,7 @@ def assert_same_moves(actual, expected, tolerance=1e-3):
         if not re.match("fsdp|deep", name)
     ],
 )
-def test_a_checkpoint_resumes_with_its_critic(release, name, tmp_path, without_clipping):
+def test_a_checkpoint_resumes_with_its_critic(release, name, tmp_path):
     # That release went on rounding the critic's moments to 8 bits. Starting them anew would be 0.27 off.
     assert_same_moves(*resumed(name, unpack(release, tmp_path)), tolerance=0.02 if name == "8-bit" else 1e-3)
     assert (tmp_path / "new" / name / "checkpoint-4" / "cib_state.pt").is_file()
