@@ -33,7 +33,7 @@ def test_the_critic_stays_in_float32_and_takes_steps_that_bfloat16_would_round_a
     trainer.fit(Module(model), iter([batch]))
     assert model.dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
     assert {handle.output.loss.dtype, *(p.dtype for p in handle.cib.parameters())} == {torch.float32}
-    moved = handle.cib.critic.hidden_v.weight - start["critic.embed_v.weight"]
+    moved = handle.cib.critic.hidden_v.weight - start["critic.hidden_v.weight"]
     assert moved.abs().median().item() == pytest.approx(1e-5, rel=0.01)
 
 
