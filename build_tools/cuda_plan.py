@@ -60,11 +60,11 @@ def decide() -> Plan:
         return Plan(None, [], "CPU-only build, because CIBEXT_CUDA=0", [])
     driver, nvcc = nvidia.find_driver(), nvidia.find_nvcc()
     listed = re.findall(r"[^\s,;]+", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    wanted, warnings = switch == "1" or driver is not None, []
+    wanted, warnings = switch == "1" or driver is not None or bool(listed), []
     if not wanted and nvcc is None:
         why = "CPU-only build, because nvcc was not found, nor an NVIDIA driver"
-        return Plan(None, [], why, [f"{why}. To build for another machine's GPU, set CIBEXT_CUDA=1."])
-    if not wanted and not listed and os.environ.get("CIBEXT_NATIVE") == "1":
+        return Plan(None, [], why, [f"{why}. To build for another machine's GPU, name it in TORCH_CUDA_ARCH_LIST."])
+    if not wanted and os.environ.get("CIBEXT_NATIVE") == "1":
         return Plan(None, [], "CPU-only build, because CIBEXT_NATIVE=1 and there is no NVIDIA driver", [])
     if nvcc and nvcc.cuda < nvidia.LEAST_TOOLKIT:
         old = f"The CUDA kernels need CUDA 11.8 or later, and {nvcc.path} is {nvidia.dotted(nvcc.cuda)}."

@@ -117,6 +117,15 @@ def driver_problem(driver: Driver, toolkit: Version) -> str | None:
     return f"CUDA {toolkit[0]} needs {needed}, and this machine's supports only CUDA {dotted(driver.cuda)}"
 
 
+def driver_for(card: Version, toolkit: Version, archs: Sequence[Arch]) -> str | None:
+    """The driver that this code needs on that card, in words, or None if it cannot run there."""
+    least = max(_LEAST_DRIVERS.get(toolkit[0], 580), 570 if card[0] >= 10 else 0)  # the first to know Blackwell
+    if any(arch.runs_on(card, (0, 0), toolkit) for arch in archs):
+        return f"driver {least} or later"
+    by_ptx = f"a driver from {least} on that supports CUDA {dotted(toolkit)}, which compiles the kernels at first use"
+    return by_ptx if any(arch.runs_on(card, toolkit, toolkit) for arch in archs) else None
+
+
 def uncovered(driver: Driver, toolkit: Version, archs: Sequence[Arch]) -> list[Version]:
     """The visible cards that the kernels support, but that this code does not run on."""
     cards = sorted({card for card in driver.cards if card >= LEAST_CAPABILITY})

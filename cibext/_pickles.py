@@ -18,6 +18,7 @@ from ._adapters.families.decoder._roles import RoleFinder
 from ._regulariser import Handle
 from ._regulariser._fitting import Fitter
 from ._regulariser._options import Options
+from ._regulariser._step import LastValues
 from .backbones import models
 from .backbones.models import _updn
 from .dvqa import DVQA, BiasBranches, SampleLoss, _branches
@@ -76,7 +77,7 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
 
 _upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue", "widest"} - state["_modules"].keys()) | state)
 _upgrades(Fitter)(lambda state: {"spare": {}, "_again": None} | state)
-_upgrades(RoleFinder)(lambda state: state | {"_template_fits": bool(state["_template_fits"])})
+_upgrades(RoleFinder)(lambda state: {"owner": _Dropped()} | state | {"_template_fits": bool(state["_template_fits"])})
 _upgrades(ModuleAdapter)(lambda state: {"_channels_first": {"visual": False, "text": False}} | state)
 _upgrades(BiasBranches)(lambda state: {"detach_joint": False} | state)
 _upgrades(blip.BlipAdapter)(lambda state: {"_pad_token_id": 0} | state)  # BLIP's own; `_dvqa` reads the model's
@@ -86,7 +87,7 @@ _upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_toke
 
 
 def _load_handle(handle: Any, state: State) -> None:
-    vars(handle).update(state)
+    vars(handle).update({"_last": LastValues()} | state)
     if "_options" in state:
         return
     model: Any = state["_model"]
@@ -112,6 +113,7 @@ def _attach_again(handle: Any) -> None:
     options = Options(old["adapter"], old["_tap"], {} if old.get("_picks_scope") else {"scope": None})
     if model is None:  # it had been removed
         vars(handle).update(_model=None, _cib=cib, _options=options, _noise={}, adapter=old["adapter"], output=None)
+        handle._last = LastValues()
     else:
         cib = _torch.children(model).pop("cib", None) or vars(model)["cib"]
         if isinstance(getattr(vars(model).get("save_pretrained"), "__self__", None), _Dropped):

@@ -76,7 +76,7 @@ class Stateful:
         keys = [torch.cat([x.flatten().float() for x in each]) for each in (inputs, *[call[0] for call in calls])]
         key, *earlier = torch.stack(keys).nan_to_num(0, 0, 0)
         distances = (torch.stack(earlier) - key).abs().sum(1)
-        _deferred_reads.require(distances.min() <= 1e-4 * key.abs().sum(), _FORGOTTEN)
+        _deferred_reads.require(self, distances.min() <= 1e-4 * key.abs().sum(), _FORGOTTEN)
         turns = torch.stack([distances.new_full((), i) + _REMEMBERED * call[2] for i, call in enumerate(calls)])
         place = turns.where(distances == distances.min(), torch.inf).argmin(0, keepdim=True)
         for i, call in enumerate(calls):

@@ -4,7 +4,8 @@ Each is looked up when it is used, so that one which torch renames cannot break 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -113,6 +114,33 @@ def is_plain(x: Tensor) -> bool:
     return not (
         _C._len_torch_dispatch_stack() and (_C._get_dispatch_mode(keys.PROXY) or _C._get_dispatch_mode(keys.FAKE))
     )
+
+
+@contextmanager
+def own_graph() -> Iterator[None]:
+    """Autograd, also inside an op or a backward pass, unseen by autocast and by activation checkpointing."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), _C._DisableAutocast(), hooks:
+        yield
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Switches TF32 off. NVIDIA's images switch it on, and it puts the critic's layers 4e-4 out."""
+    # torch has an overall setting and one for each back end, and refuses to read the first if they disagree.
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    own = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, own, strict=True):
+            backend.fp32_precision = precision
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

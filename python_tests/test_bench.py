@@ -19,6 +19,7 @@ from cibext._bench import commands, machine, plot, race, table
 from cibext._bench.cases import LOSSES, OPS, Case
 from cibext._bounds import BOUNDS
 from cibext.cli import main
+from cibext.ops import _trial
 
 from .backbones.families import build
 
@@ -73,13 +74,11 @@ def test_a_varying_case_has_a_new_length_at_every_call():
     assert sorted(step()[1].shape[1] for _ in range(7)) == list(range(6, 13))
 
 
-def test_a_wrong_gradient_stops_the_race_and_fails_the_doctor(monkeypatch, capsys):
+def test_a_wrong_gradient_stops_the_race(monkeypatch):
     club = ops.club
     monkeypatch.setattr(ops, "club", lambda t, **rest: club(t + (t - t.detach()) / 100, **rest))
     with pytest.raises(ArithmeticError, match="eager and cibext differ"):
         race.Race(Case("club", 4, 6, 4, 12), CPU, ["eager"])
-    assert main(["doctor"]) == 1
-    assert "WRONG club" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("everywhere", [False, True])
@@ -106,14 +105,15 @@ def test_doctor_passes_and_says_what_was_built(capsys):
     assert all(word in printed for word in ["cuda_archs", "cpu_isa", *OPS])
 
 
-def test_tf32_is_off_in_the_doctor_and_the_race_and_back_on_afterwards(monkeypatch):
-    seen, club = set(), ops.club
-    monkeypatch.setattr(ops, "club", lambda **given: seen.add(torch.backends.cuda.matmul.allow_tf32) or club(**given))
+def test_tf32_is_off_in_a_trial_and_the_race_and_back_on_afterwards(monkeypatch):
+    seen, errors = set(), _trial.errors
+    monkeypatch.setattr(_trial, "errors", lambda *x: seen.add(torch.backends.cuda.matmul.allow_tf32) or errors(*x))
     torch.set_float32_matmul_precision("high")
     try:
         race.Race(Case("club", 4, 6, 4, 12), CPU, ["eager"]).round()
-        assert main(["doctor"]) == 0
-        assert torch.backends.cuda.matmul.allow_tf32
+        with _trial.watching() as found:
+            ops.club(torch.ones(3, 4))
+        assert found and torch.backends.cuda.matmul.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {False}
@@ -139,11 +139,14 @@ def test_on_cuda_every_case_of_one_length_is_captured_too(options):
     assert list(entered.steps) == ["cibext", "eager", *["cibext+graph", "eager+graph"] * ("varying" not in options)]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_card_for_which_bfloat16_does_not_compile_has_no_compiled_baseline(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    entered = race.Race(Case("club", 2, 4, 2, 8, dtype="bfloat16"), torch.device("cuda"), ["compile"])
-    assert entered.results["compile"] == "not run"
+def test_where_the_compiler_refuses_bfloat16_as_on_a_t4_its_row_is_not_run(monkeypatch):
+    def refuse(graph):
+        raise torch._dynamo.exc.SkipFrame("BF16 is not supported")
+
+    monkeypatch.setattr("torch._inductor.compile_fx._check_triton_bf16_support", refuse)
+    entered = race.Race(Case("club", 2, 4, 2, 8, dtype="bfloat16"), CPU, ["eager", "compile"])
+    entered.round()
+    assert re.search(r"compile .* not run", table.table([entered.report(machine.ceilings(CPU))]))
 
 
 def test_a_report_on_a_named_folder_only_prints(monkeypatch):

@@ -92,8 +92,8 @@ def test_an_asynchronous_assertion_fails():
 def test_a_flag_on_a_device_is_acted_on(device):
     acted = []
     for flag in (True, False):
-        _deferred_reads.unless(torch.tensor(flag, device=device), lambda flag=flag: acted.append(flag))
-    _deferred_reads.settle(wait=True)
+        _deferred_reads.unless(torch, torch.tensor(flag, device=device), lambda flag=flag: acted.append(flag))
+    _deferred_reads.settle(torch, wait=True)
     assert acted == [False]
 
 

@@ -93,7 +93,7 @@ class ModuleAdapter(Adapter):
         )
         if mask_v is None or mask_l is None or mask_v.shape != mask_l.shape:
             raise ValueError(message)
-        _deferred_reads.require(~((mask_v != 0) & (mask_l != 0)).any(), message)
+        _deferred_reads.require(self, ~((mask_v != 0) & (mask_l != 0)).any(), message)
 
     def _name(self, side: str) -> str:
         return f"'{self.taps['embedding'][side].module}'"

@@ -1,6 +1,7 @@
 """The flags of `bench` and `doctor`. This file imports no torch, so that --help answers at once, and no toolkit."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ _OPTIONS = {
     "dot product of two networks' outputs, or bilinear",
 }
 _HELP = {
+    "--for": "check nothing, but say whether this build runs on a card of that compute capability, such as 8.0 for an "
+    "A100, and which driver it needs",
     "--ops": "what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). 'loss' "
     "is CIBLoss on a tensor of visual tokens and a tensor of text tokens. 'decoder' is CIBLoss as a decoder VLM uses "
     "it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. The others "
@@ -67,12 +70,18 @@ def _at_least(least: int) -> Any:
     return size
 
 
+def _capability(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(?:sm_)?([0-9]{1,2})\.?([0-9])", text)):
+        raise argparse.ArgumentTypeError(f"must be a compute capability, such as 8.0 for an A100, not {text!r}")
+    return int(found[1]), int(found[2])
+
+
 def run(words: list[str]) -> int:
     args = parser()[0].parse_args(words)
     from cibext._bench import bench, doctor
 
     if args.command == "doctor":
-        return 0 if doctor.examine() else 1
+        return 0 if (doctor.examine() if args.card is None else doctor.answer_for(args.card)) else 1
     bench.bench(args)
     return 0
 
@@ -126,12 +135,13 @@ def parser() -> tuple[argparse.ArgumentParser, Any]:
     _add(running, "--no-compile", action="store_true")
     _add(running, "--json", action="store_true")
     _add(running, "--plot", type=Path, metavar="FILE")
-    subparsers.add_parser(
+    doctor = subparsers.add_parser(
         "doctor",
         help="Show what was built, and check every op on every device.",
-        description="Show what was built, and check the installation. Each op runs on the CPU and on every GPU, in "
+        description="Show what was built, and check the installation. Each kernel runs on the CPU and on every GPU, in "
         "four dtypes, and its relative error in values and gradients is measured against plain PyTorch in float64. "
         "If the build does not match the NVIDIA driver or its cards, the output says how to rebuild it. The exit "
         "status is 1 if any check fails.",
     )
+    _add(doctor, "--for", type=_capability, metavar="X.Y", dest="card")
     return top, subparsers

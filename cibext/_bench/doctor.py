@@ -1,38 +1,50 @@
 """Checks an installation: its fit to the NVIDIA driver, and every op against its float64 reference on every device."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import torch
 
-from cibext import _nvidia, reference
+from cibext import _nvidia
 from cibext._bench import machine
-from cibext._bench.baselines import Eager
-from cibext._bench.cases import LOSSES, OPS, Case
-from cibext._bench.race import difference, make_step, ours
-from cibext.ops import build_info
+from cibext._bench.cases import CRITICS, OPS, Case
+from cibext._bench.race import ours
+from cibext.ops import _native, _trial, build_info, token_roles
 
-# Half-precision gradients are rounded once.
-_TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
+_DTYPES = ("float64", "float32", "float16", "bfloat16")
+_WITHOUT = [(), ("logvar",), ("mu", "logvar"), ("logvar_p", "logvar_q")]  # each has kernels of its own
 
 
-@machine.exact_products()
 def _error(case: Case, device: torch.device) -> float:
-    arguments: dict[str, Any] = case.arguments(device)
-    exact: dict[str, Any] = case.arguments(torch.device("cpu"))
-    exact |= {name: x.detach().double().requires_grad_() for name, x in exact.items() if getattr(x, "requires_grad", 0)}
-    if case.op not in LOSSES:
-        return difference(make_step(ours(case.op), arguments)(), make_step(getattr(reference, case.op), exact)())
-    exact["module"].double().beta = 1.0
-    arguments["module"].to(torch.promote_types(getattr(torch, case.dtype), torch.float32)).beta = 1.0
-    return difference(make_step(ours(case.op), arguments)(), make_step(getattr(Eager(), case.op), exact)())
+    """The largest of the trials that the case's calls set off, or infinity if one failed. See ops/_trial.py."""
+    arguments = case.arguments(device)
+    variants = [dict.fromkeys(names) for names in _WITHOUT if set(names) <= arguments.keys()]
+    variants += [{"reduction": "none"}] * (len(variants) > 1)
+    with _trial.watching() as errors:
+        for variant in variants:
+            ours(case.op)(**arguments | variant)
+        if case.fitted:
+            ids = torch.ones(1, 2, dtype=torch.int64, device=device)
+            absent = dict.fromkeys(["attention_mask", "labels", "question_mask", "cu_seqlens"])
+            token_roles({"ids": ids, **absent}, ((1,), (), (), ()), 0, False)
+    return max(errors)
+
+
+def _cases(op: str, dtype: str) -> list[Case]:
+    """Sizes at which the op takes each of its kernels."""
+    case = Case(op, batch=2, tokens=40, words=4, dim=24, hidden=40, dtype=dtype, ragged=True)
+    if op == "decoder":
+        return [replace(case, dim=1024).attached(), replace(case, dim=27)]
+    if op in (*CRITICS, "score_bound"):
+        return [replace(case, batch=8), replace(case, batch=136)]
+    return [case, *[replace(case, dim=27)] * (op == "loss"), *[replace(case, tokens=1)] * (op == "l1out")]
 
 
 def _check(op: str, device: torch.device) -> tuple[bool, str]:
-    cases = [Case(op, batch=8, tokens=6, words=4, dim=72, hidden=40, dtype=dtype, ragged=True) for dtype in _TOLERANCES]
-    errors = {case.dtype: _error(case, device) for case in cases}
-    passed = all(error <= _TOLERANCES[dtype] for dtype, error in errors.items())
-    return passed, "  ".join(f"{dtype} {error:.0e}" for dtype, error in errors.items())
+    errors = {dtype: max(_error(case, device) for case in _cases(op, dtype)) for dtype in _DTYPES}
+    words = (f"{dtype} {'wrong' if math.isinf(error) else f'{error:.0e}'}" for dtype, error in errors.items())
+    return math.isfinite(sum(errors.values())), "  ".join(words)
 
 
 def _devices() -> Iterator[torch.device]:
@@ -51,7 +63,7 @@ def _mismatch(driver: _nvidia.Driver) -> str | None:
     if not cards:
         return None
     if max(cards) < _nvidia.LEAST_CAPABILITY:
-        return f"the CUDA kernels {_nvidia.TOO_OLD}. The functions in cibext.reference run on any device."
+        return f"the CUDA kernels {_nvidia.TOO_OLD}. Set CIBEXT_REFERENCE=1 to run plain PyTorch."
     if not built["cuda_archs"]:
         problem: str | None = "this machine has a GPU, but cibext was built for the CPU alone"
     else:
@@ -76,8 +88,25 @@ def _why_no_gpu(driver: _nvidia.Driver | None) -> str:
     return "torch sees none"
 
 
+def answer_for(card: _nvidia.Version) -> bool:
+    """Prints whether this build runs on a card of that compute capability, and with which driver."""
+    built, name = build_info(), f"compute capability {_nvidia.dotted(card)}"
+    if card < _nvidia.LEAST_CAPABILITY:
+        print(f"No: the CUDA kernels {_nvidia.TOO_OLD}. Set CIBEXT_REFERENCE=1 to run plain PyTorch on such a card.")
+        return False
+    archs = list(map(_nvidia.Arch.parse, built["cuda_archs"]))
+    if archs and (driver := _nvidia.driver_for(card, _version(built["cuda_version"]), archs)):
+        print(f"Yes: this build, for {' '.join(built['cuda_archs'])}, runs on {name}. It needs {driver}.")
+        return True
+    print(f"No: this build is for {' '.join(built['cuda_archs']) or 'the CPU alone'}, and does not run on {name}.")
+    print(f"To build for that card, run:\n\n  {_nvidia.mend([card], None)}")
+    return False
+
+
 def examine() -> bool:
     """Prints what was built and each op's relative error in values and gradients. Returns whether all passed."""
+    if _native.REFERENCE:
+        raise ValueError("CIBEXT_REFERENCE switches off the kernels that this command checks. Unset it.")
     driver = None if torch.version.hip else _nvidia.find_driver()
     about = machine.describe(torch.device("cpu")) | {
         "driver": driver and f"supports CUDA {_nvidia.dotted(driver.cuda)}",
@@ -90,8 +119,11 @@ def examine() -> bool:
     healthy = not mismatch
     for device in _devices():
         print(f"\n{device}: {machine.describe(device)['hardware']}")
+        if torch.version.hip and device.type == "cuda":
+            print("  There are no kernels for ROCm, so this GPU runs plain PyTorch.")
+            continue
         try:
-            for op in OPS:
+            for op in sorted(OPS, key="decoder".__ne__):
                 passed, errors = _check(op, device)
                 healthy &= passed
                 print(f"  {'ok' if passed else 'WRONG':6}{op:20}{errors}")

@@ -5,14 +5,14 @@ import os
 import platform
 import resource
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import cibext
+from cibext._torch import exact_products as exact_products
 from cibext.ops._dense import linear
 
 _GLIBC = platform.libc_ver()[0] == "glibc"
@@ -33,25 +33,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(mmap_max, 0)
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
-
-
-@contextmanager
-def exact_products() -> Iterator[None]:
-    """Switches TF32 off. NVIDIA's images switch it on, and it puts the critic's layers 4e-4 out."""
-    # torch has an overall setting and one for each back end, and refuses to read the first if they disagree.
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    own = [backend.fp32_precision for backend in backends]
-    try:
-        overall = torch.get_float32_matmul_precision()
-    except RuntimeError:
-        overall = "highest"
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(overall)
-        for backend, precision in zip(backends, own, strict=True):
-            backend.fp32_precision = precision
 
 
 def release_memory(device: torch.device) -> None:

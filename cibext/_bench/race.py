@@ -12,11 +12,16 @@ from cibext import ops
 from cibext._bench import machine
 from cibext._bench.baselines import Eager, Literal
 from cibext._bench.cases import CRITICS, LOSSES, Case
+from cibext.ops import _trial
 
 BASELINES = ("literal", "eager", "compile")
 OUT_OF_MEMORY = "out of memory"
 _BURST_SECONDS, _MOST_GPU_CALLS = 0.03, 15
 Step = Callable[[], Sequence[Tensor]]
+
+
+class _NotCompiledError(Exception):
+    """The compiler has skipped a function, as it does with bfloat16 before Ampere."""
 
 
 def leaves(arguments: dict[str, Any]) -> list[Tensor]:
@@ -60,18 +65,8 @@ def _steps(name: str, function: Callable[..., Tensor], batches: list[dict[str, A
 
 
 def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest error of any tensor, relative to its norm.
-
-    A single number may be 0, so it is measured against 1. So may a bias's gradient under InfoNCE, which is measured
-    together with its weight's, the tensor before it.
-    """
-    errors = []
-    for got, wanted, before in zip(results, expected, [expected[0], *expected[:-1]], strict=True):
-        size = wanted.double().norm().clamp(min=1.0 if wanted.numel() == 1 else 1e-30)
-        if before.dim() == 2 and wanted.shape == before.shape[:1]:
-            size = size.hypot(before.double().norm())
-        errors.append(((got.to(wanted.device).double() - wanted).norm() / size).item())
-    return torch.tensor(errors).max().item()  # NaN if any is
+    """The largest relative error of any tensor; NaN if any is."""
+    return _trial.errors(results, expected).max().item()
 
 
 def ours(op: str) -> Callable[..., Tensor]:
@@ -92,6 +87,8 @@ def _function(contender: str, case: Case) -> Callable[..., Tensor]:
     method = getattr(Literal() if contender == "literal" else Eager(), op)
 
     def widened(**arguments: Any) -> Tensor:
+        if contender == "compile" and not torch.compiler.is_compiling():
+            raise _NotCompiledError
         floats = {name: x.float() for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
         return method(**arguments | floats)
 
@@ -158,7 +155,6 @@ class Race:
         self.results: dict[str, Any] = {}
         batches, expected = case.batches(device, seed), None
         has_state, functions = case.op in LOSSES and (case.queue or case.fitted or case.lower == "mine"), {}
-        before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
         def enter(name: str, step: Step, called: bool = False) -> None:
             nonlocal expected
@@ -176,13 +172,15 @@ class Race:
         for name in ("cibext", *baselines):
             if name == "literal" and not case.as_published:
                 continue
-            refused = name == "compile" and case.dtype == "bfloat16" and before_ampere
-            if refused or (name != "cibext" and case.memory_needed(name) > 0.8 * machine.free_memory(device)):
-                self.results[name] = "not run" if refused else OUT_OF_MEMORY
+            if name != "cibext" and case.memory_needed(name) > 0.8 * machine.free_memory(device):
+                self.results[name] = OUT_OF_MEMORY
                 continue
-            functions[name] = _function(name, case)
-            own = {"module": case.module().to(device)} if has_state else {}
-            enter(name, _steps(name, functions[name], [batch | own for batch in batches]))
+            function, own = _function(name, case), {"module": case.module().to(device)} if has_state else {}
+            try:
+                enter(name, _steps(name, function, [batch | own for batch in batches]))
+                functions[name] = function
+            except _NotCompiledError:
+                self.results[name] = "not run"
         if device.type != "cuda" or case.varying or case.pairing == "matched":
             return  # a graph has one length, and draws other random numbers
         for name in dict.fromkeys(["cibext", list(functions)[-1]]):

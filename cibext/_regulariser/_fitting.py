@@ -199,8 +199,7 @@ class Fitter(Stateful, nn.Module):
         """One step up `objective`. Returns its value, and its gradients for `inputs`."""
         network = getattr(self.cib, name)
         weights = {key: x for key, x in network.named_parameters(name) if x.requires_grad and self.rate}
-        # This graph is not the user's: activation checkpointing or offloading around the model must not see it.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        with _torch.own_graph():
             value, wanted = objective(network), [*inputs, *weights.values()]
             grads = torch.autograd.grad(value, wanted, materialize_grads=True) if wanted else ()
         if weights:

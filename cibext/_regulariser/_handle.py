@@ -19,7 +19,7 @@ from . import _processes, _saving
 from ._noise import add_noise, noise_by_site
 from ._options import INPUT, Options
 from ._saving import ATTRIBUTE, Saving
-from ._step import Step
+from ._step import LastValues, Step
 from .diagnostics import Diagnostics
 
 
@@ -29,7 +29,8 @@ class Handle:
     `print(handle)` shows the options that it runs with.
 
     Attributes:
-        output: The `CIBOutput` of the last training forward pass, or None before the first.
+        output: The `CIBOutput` of the last training forward pass, or None before the first. Under CUDA graphs, it is
+            valid only until the model's next call, like the model's own output.
         adapter: The model's `Adapter`.
         add_to_loss: As given to `attach`.
     """
@@ -41,7 +42,7 @@ class Handle:
         self.adapter, self.add_to_loss = options.adapter, add_to_loss
         self._cib, self._options, self._noise_std = cib.train(model.training), options, noise_std
         self._paused = self._noise_paused = False
-        self._task_loss: Tensor | None = None
+        self._last = LastValues()  # the terms and the task's loss, for `metrics`
         self._step: Step | None = None  # set by a Trainer, for the length of a step
         self._batch: dict[str, Any] | None = None  # set only during a training forward pass
         self._place(model)
@@ -86,7 +87,7 @@ class Handle:
         It is measured in every fifth backward pass, starting with the first, and in a Trainer's logged steps, but not
         under `torch.compile`. It is None before the first measurement. Reading it needs host synchronisation.
         """
-        _deferred_reads.settle(wait=True)
+        _deferred_reads.settle(self.adapter, wait=True)
         return self._diagnostics.ratio.value
 
     @property
@@ -108,8 +109,8 @@ class Handle:
             wandb.log(handle.metrics())
             ```
         """
-        values = {} if self.output is None else {**self.output._asdict(), "task_loss": self._task_loss}
-        found = {name: x.item() for name, x in values.items() if x is not None}
+        values = zip((*CIBOutput._fields, "task_loss"), self._last.values, strict=False)
+        found = {name: x.item() for name, x in values if x is not None}
         found["gradient_ratio"] = self.gradient_ratio
         return {f"cib/{name}": value for name, value in found.items() if value is not None}
 
@@ -180,7 +181,7 @@ class Handle:
 
     def __getstate__(self) -> dict[str, Any]:
         # Tensors inside a graph cannot be copied.
-        return vars(self) | dict.fromkeys(("output", "_task_loss", "_batch", "_step"))
+        return vars(self) | dict.fromkeys(("output", "_batch", "_step")) | {"_last": LastValues()}
 
     def _place(self, model: nn.Module) -> None:
         backbone = unwrap(model)
@@ -226,8 +227,8 @@ class Handle:
         """A pass that never got to its backward pass would keep all its activations alive."""
         self._batch = None
         self._tap_hooks.stop()
-        if self.output is not None and self.output.loss.requires_grad:
-            self.output = CIBOutput(*[term.detach() for term in self.output])
+        if self.output is not None and self._last.values:
+            self.output = CIBOutput(*self._last.values[:-1])
 
     def _on_stray(self, tensor: Tensor) -> None:
         if not self._paused and self._step is None:
@@ -311,16 +312,17 @@ class Handle:
     def _deliver(self, output: Any, terms: CIBOutput, batch: Batch, has_image: bool) -> Any:
         step, task = self._step, _outputs.find_loss(output)[1]
         share = None if task is None else self.adapter.loss_share(batch)
-        self._task_loss = None if task is None or task.numel() != 1 else task.detach().reshape(()).clone()
-        if self._task_loss is not None and share is not None:
-            self._task_loss = self._task_loss / share.to(self._task_loss.device).clamp(min=1e-12)
+        alone = None if task is None or task.numel() != 1 else task.detach().reshape(()).clone()
+        if alone is not None and share is not None:
+            alone = alone / share.to(alone.device).clamp(min=1e-12)
+        terms = self._last.keep(terms, alone)
         adds = self.add_to_loss and task is not None and not (step is not None and step.withhold)
         if not adds and _processes.has_group():  # DDP needs the link even in a group of one
             output = _outputs.link(output, terms.loss)
             terms = CIBOutput(*[term.clone() for term in terms])  # so that the link does not count as their use
         self.output = terms
         if step is not None:
-            step.add(terms, self._task_loss, has_image, adds or not self.add_to_loss)
+            step.add(terms, alone, has_image, adds or not self.add_to_loss)
         if not adds:
             return output
         return _outputs.add_loss(output, terms.loss if share is None else terms.loss * share.to(terms.loss.device))

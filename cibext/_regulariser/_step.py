@@ -8,7 +8,27 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._stateful import Stateful
 from ..nn import CIBOutput
+
+
+class LastValues(Stateful):
+    """The last pass's terms and task loss. No compiled graph owns them: a CUDA graph overwrites what it returned."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[Any] = []
+
+    def keep(self, terms: CIBOutput, task_loss: Tensor | None) -> CIBOutput:
+        if not _torch.is_compiled():
+            self.values = [*[term.detach() for term in terms], task_loss]
+            return terms
+        (zero,) = self.opaquely("_copy", [*terms, task_loss], [terms.loss])
+        return terms._replace(loss=terms.loss + zero)  # or the compiler would drop the call
+
+    def _copy(self, *values: Any) -> list[Tensor]:
+        self.values = [x if x is None else x.clone() for x in values]
+        return [torch.zeros_like(values[0])]
 
 
 class Pass:

@@ -215,7 +215,7 @@ class CibTerm(Term):
         for terms in applied:
             self._link.log.add({f"cib/{name}": term for name, term in terms._asdict().items()})
         if applied and step.task_loss is not None:
-            handle._task_loss = step.task_loss
+            handle._last.values[-1] = step.task_loss.clone() if step.passes[-1].compiled else step.task_loss
             self._link.log.add({"cib/task_loss": step.task_loss}, skip_nan=True)  # as in a batch without labels
 
     def _check_columns(self, inputs: Inputs) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _deferred_reads
+from .. import _checks, _deferred_reads, _torch
 from .._adapters import Adapter, adapter_for
 from .._hashing import combine
+from .._stateful import Stateful
 
 SIDES = ("image", "question")
 
@@ -25,7 +26,7 @@ def take_targets(adapter: Adapter, batch: dict[str, Any]) -> Tensor | None:
     targets, count = given[0], adapter.num_answers
     if targets.dim() == 1 and not targets.is_floating_point():
         _deferred_reads.require(
-            ((targets >= 0) & (targets < count)).all(), f"Integer labels must be from 0 to {count - 1}."
+            adapter, ((targets >= 0) & (targets < count)).all(), f"Integer labels must be from 0 to {count - 1}."
         )
         return (targets[:, None] == torch.arange(count, device=targets.device)).long()
     if targets.dim() != 2 or targets.shape[1] != count:
@@ -36,7 +37,7 @@ def take_targets(adapter: Adapter, batch: dict[str, Any]) -> Tensor | None:
     return targets
 
 
-class KnownAnswers:
+class KnownAnswers(Stateful):
     """The answers that each image and each question has in the training set.
 
     Pass it as `known_answers=`, and a sample is never paired with an image or a question that is known to have that
@@ -59,6 +60,7 @@ class KnownAnswers:
     """
 
     def __init__(self, image_ids: Tensor, question_ids: Tensor, answers: Tensor) -> None:
+        super().__init__()
         _checks.integers("answers", answers)
         if not len(answers):
             raise ValueError("KnownAnswers needs at least one answer.")
@@ -107,6 +109,12 @@ class KnownAnswers:
 
         `side` is `"image"` or `"question"`, and says which of the two the keys identify.
         """
-        table = self._tables[side] = self._tables[side].to(keys.device)
         pairs = combine(keys, answers.to(keys.device)[:, None])
-        return table[torch.searchsorted(table, pairs).clamp(max=len(table) - 1)] == pairs
+        given = [pairs, None] if side == "image" else [None, pairs]
+        # The table moves to the device once. A compiled graph must not own that copy.
+        return (self.opaquely("_has", given, [pairs == 0]) if _torch.is_compiled() else self._has(*given))[0]
+
+    def _has(self, of_images: Any, of_questions: Any) -> list[Tensor]:
+        side, pairs = ("question", of_questions) if of_images is None else ("image", of_images)
+        table = self._tables[side] = self._tables[side].to(pairs.device)
+        return [table[torch.searchsorted(table, pairs).clamp(max=len(table) - 1)] == pairs]

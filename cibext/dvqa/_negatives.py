@@ -111,7 +111,7 @@ def draw_partners(
                 f"Build it from the whole training set, with {side}_ids if augmentation or padding changes them."
             )
             knows_rows = (shares_answer.diagonal() | unanswered).all()
-            _deferred_reads.unless(knows_rows, lambda: warnings.warn(message, stacklevel=2))
+            _deferred_reads.unless(known, knows_rows, lambda: warnings.warn(message, stacklevel=2))
         return partners_among(allowed & ~shares_answer, generator)
 
     return {side: draw(side) for side in sides}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _deferred_reads
+from .. import _checks
 from .._adapters import Adapter, Pairs
 from .._regulariser import find_handle, paused
 from .._torch import IGNORED
@@ -122,18 +122,17 @@ class SampleLoss:
         return weighted, {**{f"negative_{side}": term for side, term in terms.items()}, "sample": sample}  # type: ignore
 
     def _check_weight(self, length: Tensor) -> None:
-        def warn(length: Tensor) -> None:
-            if (product := weight * float(length)) > 2:
+        """Once, so only the first step waits for the device."""
+        if self.weight and not (self._weight_checked or torch.compiler.is_compiling()):
+            self._weight_checked = True
+            if (product := self.weight * float(length)) > 2:
                 warnings.warn(
-                    f"With sample_weight={weight:g} and {float(length):.3g} supervised tokens a row, the loss is least "
-                    f"where a right answer has a likelihood of only {1 / product:.2g}, if a mismatched pair keeps that "
-                    "answer. This ruins a generative model. Leave sample_weight out, so that it follows the length.",
+                    f"With sample_weight={self.weight:g} and {float(length):.3g} supervised tokens a row, the loss is "
+                    f"least where a right answer has a likelihood of only {1 / product:.2g}, if a mismatched pair "
+                    "keeps that answer. This ruins a generative model. Leave sample_weight out, so that it follows the "
+                    "length.",
                     stacklevel=2,
                 )
-
-        if (weight := self.weight or 0) and not (self._weight_checked or torch.compiler.is_compiling()):
-            self._weight_checked = True
-            _deferred_reads.on_host(length, warn)
 
 
 def _on_device_of(other: Tensor, tensor: Any) -> Any:

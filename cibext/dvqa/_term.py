@@ -73,12 +73,22 @@ class DVQACallback(MeanLog):
         super().__init__("dvqa/")
         self._dvqa = dvqa
         self._hook: Any = None
+        self._terms: list[dict[str, Tensor]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.remove_unused_columns:
             raise ValueError("DVQA takes any input, so Trainer would drop them all: set remove_unused_columns=False.")
         if self._hook is None:
-            self._hook = self._dvqa.register_forward_hook(lambda module, args, out: self.add(out.get("terms", {})))
+            self._hook = self._dvqa.register_forward_hook(
+                lambda module, args, out: self._terms.append(out.get("terms", {}))
+            )
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Not in the hook, where a compiled graph would own the sums."""
+        while self._terms:
+            self.add(self._terms.pop(0))
+
+    on_step_end = on_substep_end
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._dvqa.set_epoch(state.epoch or 0)

@@ -57,7 +57,7 @@ class Density(nn.Module):
 
         self._fits += 1
         if not self._warned and self._fits % _WATCH_EVERY == 0:
-            _deferred_reads.unless(masked_mean((place.abs() > 0.98).float().mean(-1), mask) <= 0.5, warn)
+            _deferred_reads.unless(self, masked_mean((place.abs() > 0.98).float().mean(-1), mask) <= 0.5, warn)
 
     def forward(self, x: Tensor, y: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """`mu` and `logvar`, which train only what made `x`, and the fit's loss, which trains only this module."""

@@ -95,6 +95,6 @@ class CLUBForCategorical(Estimator):
         labels = labels.long().where(real, 0)
         known = labels.clamp(0, self.label_num - 1)
         _deferred_reads.require(
-            (labels == known).all(), f"labels must be from 0 to {self.label_num - 1}; mask out the others"
+            self, (labels == known).all(), f"labels must be from 0 to {self.label_num - 1}; mask out the others"
         )
         return known, real

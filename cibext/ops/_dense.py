@@ -40,6 +40,7 @@ def _is_plain(rows: Tensor, weight: Tensor) -> bool:
 def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
     return (
         weight.numel() >= _LEAST_WEIGHT
+        and not _native.REFERENCE
         and 0 < rows.shape[0] <= _FEW_ROWS
         and _is_plain(rows, weight)
         and weight.is_cpu

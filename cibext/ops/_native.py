@@ -4,6 +4,9 @@ import functools
 import importlib
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +35,10 @@ if _cpu_isa not in CPU_ISAS:
     raise ValueError(f"CIBEXT_CPU_ISA is {_cpu_isa!r}, but this processor can run only {', '.join(CPU_ISAS)}")
 _cpu = getattr(_C, _cpu_isa)
 _emulator: ModuleType | None = None
+REFERENCE = os.environ.get("CIBEXT_REFERENCE", "").strip() not in ("", "0")
+# During a trial: the number of multiprocessors that CUDA kernels plan for, or REAL_CPU, which bypasses the emulator.
+planning_for: ContextVar[int | None] = ContextVar("planning_for", default=None)
+REAL_CPU = -1
 
 
 def build_info() -> dict[str, Any]:
@@ -68,13 +75,26 @@ def emulate(module: ModuleType) -> None:
 
 def is_native(x: torch.Tensor) -> bool:
     """Whether there are kernels for its device. If not, the PyTorch reference runs."""
-    if x.is_cpu:
-        return True
+    if REFERENCE or x.is_cpu:
+        return not REFERENCE
     if x.is_cuda and torch.version.hip:  # ROCm's tensors say that they are CUDA
         if not torch.compiler.is_compiling():  # a warning would break the graph
             _announce_rocm()
         return False
     return x.is_cuda
+
+
+@contextmanager
+def planning(multiprocessors: int) -> Iterator[None]:
+    token = planning_for.set(multiprocessors)
+    try:
+        yield
+    finally:
+        planning_for.reset(token)
+
+
+def is_card(device: torch.device) -> bool:
+    return device.type == "cuda" or _emulator is not None
 
 
 @functools.cache
@@ -87,7 +107,7 @@ def _announce_rocm() -> None:
 
 
 @functools.cache
-def _cuda(index: int) -> Any:
+def cuda_kernels(index: int) -> Any:
     if torch.version.hip:
         raise ValueError("torch.ops.cibext has no ROCm kernels; the functions in cibext run on any device")
     reason = _C.cuda.unusable_reason(index) if _C.cuda_archs else "it was built without CUDA kernels"
@@ -97,7 +117,7 @@ def _cuda(index: int) -> Any:
     if capability < _nvidia.LEAST_CAPABILITY:
         raise RuntimeError(
             f"cibext cannot run on cuda:{index}: its kernels {_nvidia.TOO_OLD}, and this card has "
-            f"{_nvidia.dotted(capability)}. The functions in cibext.reference run on any device."
+            f"{_nvidia.dotted(capability)}. Set CIBEXT_REFERENCE=1 to run plain PyTorch."
         )
     driver = _nvidia.find_driver()
     raise RuntimeError(
@@ -113,13 +133,15 @@ def _allocator(device: torch.device) -> Any:
 
 def launch(name: str, values: Values, device: torch.device) -> None:
     """Runs a kernel of csrc/common/kernels.h."""
-    if device == _CPU and _emulator is None:
+    if device == _CPU and (_emulator is None or planning_for.get() == REAL_CPU):
         getattr(_cpu, name)(values, torch.get_num_threads(), 0, 0, None)
     elif device.type == "cuda":
         index = device.index
-        getattr(_cuda(index), name)(values, 1, index, _torch.cuda_stream(index), _allocator(device))
+        getattr(cuda_kernels(index), name)(
+            values, planning_for.get() or 0, index, _torch.cuda_stream(index), _allocator(device)
+        )
     elif device == _CPU:
-        getattr(_emulator, name)(values, 1, 0, 0, _allocator(device))
+        getattr(_emulator, name)(values, planning_for.get() or 0, 0, 0, _allocator(device))
     else:
         raise ValueError(f"torch.ops.cibext has no {device.type} kernels; the functions in cibext run on any device")
 

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, contiguous_format, empty_like
 
-from cibext import _checks
+from cibext import _checks, _torch
+from cibext.ops import _derivatives, _trial
 from cibext.ops._native import is_native, signature
+from cibext.ops._shrinking import drawn, shrunk
 from cibext.ops._spec import Arguments, Kernel, Layout, Slot, Spec, Values, gradient_names
 
 MOST_PLANS = 512  # of one op and direction; more start the cache afresh
@@ -29,6 +31,7 @@ class Plan:
 
     device: torch.device
     constants: Values
+    by_reference: bool = False  # because the kernels failed their trial
     before: list[Change] = field(default_factory=list)
     outputs: list[tuple[str, Tensor]] = field(default_factory=list)  # a name, and a `empty_model`
     gradients: list[tuple[str, str]] = field(default_factory=list)  # a name, and that of its input
@@ -83,9 +86,11 @@ class Direction(ABC):
             if not (isinstance(first, Tensor) and is_native(first)):
                 return None
             plan = self.plan(args)
+            _trial.plan_caches[id(self)] = self._plans
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
-            self._plans[key] = plan
+            if not (plan.by_reference and _trial.is_capturing(plan.device)):
+                self._plans[key] = plan
         return plan
 
     def plan(self, args: Sequence[Any]) -> Plan:
@@ -97,6 +102,11 @@ class Direction(ABC):
                     f"{name} has no memory: its storage was freed, as FSDP does outside a module's forward"
                 )
         plan = Plan(given.device, self.spec.constants(given) | {"layouts": {}, "any_length": self._any_length})
+        if _trial.is_due(given.device) and getattr(given, self.spec.input_names[0]).numel():
+            kind = shrunk(self.spec, given)
+            plan.by_reference = not _trial.trusted(
+                self.spec.name, plan.device, kind, partial(_trial_of, self.spec, kind)
+            )
         for name, (offset, slot) in regions.items():
             plan.constants[name] = (
                 None if slot is None else (offset, torch.empty(slot.shape, dtype=slot.dtype, device="meta"))
@@ -121,7 +131,10 @@ class Direction(ABC):
             values[name] = empty_like(model)
         for name, of_input in plan.gradients:
             values[name] = empty_like(values[of_input], memory_format=contiguous_format)
-        self._kernel(values, plan.device)
+        if plan.by_reference:
+            self._by_reference(values)
+        else:
+            self._kernel(values, plan.device)
         for name, change in plan.after:
             values[name] = change(values[name])
         return values
@@ -150,6 +163,10 @@ class Direction(ABC):
     def _complete(self, plan: Plan, given: Arguments, layout: Layout) -> None: ...
 
     @abstractmethod
+    def _by_reference(self, values: Values) -> None:
+        """In place of the kernel. It needs no state, and leaves that uninitialised."""
+
+    @abstractmethod
     def outputs(self, values: Values) -> Any:
         """What the registered op returns."""
 
@@ -168,8 +185,14 @@ class Forward(Direction):
             if slot is None:
                 plan.constants[name] = None
                 plan.after.append((name, partial(_stand_in, given.dtype, given.device)))
-            elif name not in self.spec.made_by_kernels:
+            elif plan.by_reference or name not in self.spec.made_by_kernels:
                 plan.outputs.append((name, empty_model(slot, given.device)))
+
+    def _by_reference(self, values: Values) -> None:
+        with _torch.without_autocast():
+            found = self.spec.reference(**{name: values[name] for name in self.names})
+        for name, x in zip(self.spec.output_names, [found] if isinstance(found, Tensor) else found, strict=False):
+            values[name].copy_(x)
 
     def outputs(self, values: Values) -> Any:
         return self._outputs(values)
@@ -216,6 +239,10 @@ class Backward(Direction):
                 if x.dim() > _MOST_AXES:
                     plan.after.append((gradient, methodcaller("view", x.shape)))
 
+    def _by_reference(self, values: Values) -> None:
+        found = _reference_gradients(self.spec, [values[name] for name in self.names])
+        values.update(zip(gradient_names(self.spec.input_names), found, strict=True))
+
     def outputs(self, values: Values) -> list[Tensor]:
         return [gradient for gradient in self.gradients(values) if gradient is not None]
 
@@ -223,3 +250,33 @@ class Backward(Direction):
         given = self._by_name(args)
         inputs = [getattr(given, name) for name, need in zip(self.spec.input_names, given.needed, strict=True) if need]
         return [torch.empty_like(x, memory_format=torch.contiguous_format) for x in inputs]
+
+
+def _reference_gradients(spec: Spec, args: Sequence[Any]) -> list[Any]:
+    """From the backward op's arguments."""
+    grads, given = args[: len(spec.results)], args[len(spec.results) :][: len(spec.argument_names)]
+    with _torch.own_graph():
+        leaves = [x.detach().requires_grad_() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given]
+        with torch.no_grad():
+            return [x if x is None else x.contiguous() for x in _derivatives.gradients(spec, grads, leaves, args[-1])]
+
+
+def _trial_of(spec: Spec, kind: tuple[Any, ...], generator: torch.Generator) -> Any:
+    """The results and the inputs' gradients, by the kernels and by the reference in float64."""
+    args = drawn(spec, kind, generator)
+    needed = tuple(x is not None for x in args[: len(spec.inputs)])
+    exact = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
+    results = spec.reference(**dict(zip(spec.argument_names, exact, strict=True)))
+    results = [results] if isinstance(results, Tensor) else list(results[: len(spec.results)])
+    upstream = [1 + torch.rand(x.shape, generator=generator) for x in results]
+
+    def run(device: torch.device) -> list[Tensor]:
+        forward, backward = Forward(spec), Backward(spec)
+        given = [x.to(device) if isinstance(x, Tensor) else x for x in args]
+        values = forward.run(forward.plan(given), given)
+        grads = [x.to(values[name]) for name, x in zip(spec.results, upstream, strict=True)]
+        more = [*grads, *given, *map(values.get, spec.state), needed]
+        return [*map(values.__getitem__, spec.results), *backward.outputs(backward.run(backward.plan(more), more))]
+
+    gradients = _reference_gradients(spec, [*[x.double() for x in upstream], *exact, needed])
+    return run, [*results, *[x for x in gradients if x is not None]]

@@ -11,18 +11,19 @@ from torch import Tensor
 
 from cibext import _torch
 from cibext.ops._native import is_native, run
+from cibext.ops.fitting import MOST_ELEMENTS, is_trusted
 
 _OUTLIER = 100  # a row whose squared norm is so many times the geometric mean is not used
 # The variance of the line's prediction, in units of a row's, above which no line is fitted. Ages can tie with a half.
 _MOST_LEVERAGE = 0.4999
 _SIGNIFICANT = 2  # an F statistic
 _MEMORY = 4  # lengths of the queue
-MOST_ELEMENTS = 2**22  # of a queue for the kernel, which is one thread or one CUDA block
 
 
 def exchange(new: Tensor, real: Tensor, queue: Tensor, calls: Tensor, drift: Tensor) -> list[Tensor]:
     """The negatives for the rows `new`, and the mask of both. The real and finite new rows then join the queue."""
-    if not (_torch.is_plain(new) and is_native(new) and new.dtype is torch.float32 and queue.numel() <= MOST_ELEMENTS):
+    suits = _torch.is_plain(new) and is_native(new) and new.dtype is torch.float32 and queue.numel() <= MOST_ELEMENTS
+    if not (suits and is_trusted(new.device, 1, None)):
         return plain_exchange(new, real, queue, calls, drift)
     rows, mask = new.new_empty(len(new) + len(queue), new.shape[1]), real.new_empty(len(new) + len(queue))
     given = {"mean_v": None, "mean_l": new.contiguous(), "paired": real, "queue": queue, "calls": calls, "drift": drift}

@@ -87,7 +87,7 @@ CIB_INLINE T most(T x, T y) {
 CIB_INLINE int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 
 struct Context {
-  int threads;   // CPU
+  int threads;   // CPU. CUDA: unless 0, the number of multiprocessors to plan for, in place of the card's.
   int device;    // CUDA
   void* stream;  // CUDA
   // CUDA: uninitialised scratch from torch's allocator, ordered on `stream` and valid until the kernel call returns.

@@ -48,6 +48,7 @@ class Launcher {
   explicit Launcher(const Context& context) : context_(context), guard_(context.device) {
     check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, context.device),
           "counting multiprocessors");
+    if (context.threads) multiprocessors_ = context.threads;
   }
 
   int64_t multiprocessors() const { return multiprocessors_; }

@@ -4,13 +4,16 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import cibext
 from cibext import ops
-from cibext.ops import _native
+from cibext.cli import main
+from cibext.ops import _native, _trial
 
 from ..backbones import families
 from ..conftest import ROOT
@@ -113,6 +116,7 @@ def launches(plain, tmp_path, monkeypatch):
     log = tmp_path / "launches"
     monkeypatch.setenv("CIBEXT_EMULATOR_LOG", str(log))
     monkeypatch.setattr(_native, "_emulator", load(plain).cuda)
+    monkeypatch.setattr(_trial, "is_due", lambda device: False)
     return lambda: [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
 
 
@@ -147,6 +151,7 @@ def test_a_step_under_attach_takes_twelve_native_launches(plain, tmp_path, monke
     model(**inputs).loss.backward()
     monkeypatch.setenv("CIBEXT_EMULATOR_LOG", str(tmp_path / "launches"))
     monkeypatch.setattr(_native, "_emulator", load(plain).cuda)
+    monkeypatch.setattr(_trial, "is_due", lambda device: False)
     monkeypatch.setattr(cibext._deferred_reads, "on_host", lambda *_: None)  # nothing is computed
     for _ in range(5):  # one of them measures the gradient ratio
         model(**inputs).loss.backward()
@@ -203,3 +208,117 @@ def test_launches_go_to_the_given_device_and_stream(launches, monkeypatch, name)
     monkeypatch.setattr(_native, "_emulator", Elsewhere())
     evaluate(native(name), make(name))
     assert {launch[:2] for launch in launches()} == {(3, 77)}
+
+
+def test_doctor_launches_every_kernel(plain, tmp_path):
+    code = f"""
+import cibext.cli, python_tests.emulator
+cibext.ops._native.emulate(python_tests.emulator.load({plain!r}))
+cibext.cli.main(["doctor"])
+"""
+    assert "All checks passed" in run(sys.executable, "-c", code, CIBEXT_EMULATOR_RAN=str(tmp_path / "ran"))
+    ran = set(map(int, (tmp_path / "ran").read_text().split()))
+    idle = [name for address, name in kernels_in(plain).items() if address not in ran]
+    assert len(ran) > 100 and not idle, f"doctor never launches:\n{run('c++filt', *idle)}"
+
+
+class Card:
+    """The emulator, with one kernel's output spoilt, or its launch refused. It counts the calls."""
+
+    def __init__(self, module, kernel=None, output=None, only_if=lambda multiprocessors: True):
+        self.kernels, self.fault, self.calls = load(module).cuda, (kernel, output, only_if), 0
+
+    def __getattr__(self, name):
+        def call(values, multiprocessors, *rest):
+            kernel, output, only_if = self.fault
+            self.calls += 1
+            if name == kernel and output is None:
+                raise RuntimeError("cibext: launching a CUDA kernel: too many resources requested")
+            getattr(self.kernels, name)(values, multiprocessors, *rest)
+            if name == kernel and only_if(multiprocessors):
+                x = values[output].detach()
+                x.logical_not_() if x.dtype is torch.bool else x.mul_(1.01)
+
+        return call
+
+
+@pytest.fixture
+def on_card(plain, monkeypatch):
+    """Makes CPU tensors run on a new `Card`, which no trial has seen."""
+
+    def start(*fault):
+        with _trial.watching():
+            monkeypatch.setattr(_native, "_emulator", card := Card(plain, *fault))
+        return card
+
+    yield start
+    with _trial.watching():
+        pass
+
+
+def trained(compiled=False):
+    """The terms and gradients of three steps of the README's recipe, and the state that they leave."""
+    model, batch = families.build("llava")
+    handle, results = cibext.attach(model), []
+    run = torch.compile(model, backend="aot_eager") if compiled else model
+    for _ in range(3):
+        results.append([families.gradients(model, run(**batch).loss), handle.output.loss.detach()])
+    torch.compiler.reset()
+    return results, torch.get_rng_state()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "output", "compiled"),
+    [
+        ("token_terms_forward", "upper_v", False),
+        ("token_terms_backward", "grad_t_v", False),
+        ("token_terms_backward", "grad_t_v", True),
+        ("token_terms_forward", None, True),
+        ("token_roles", "question", False),
+        ("critic_rows", "rows_l", False),
+        ("critic_gradient", "grad_mean_v", True),
+        ("critic_update", "weight_l", False),
+        ("critic_update", None, False),
+    ],
+)
+def test_a_wrong_kernel_is_named_once_and_the_run_goes_on_without_it(on_card, kernel, output, compiled):
+    expected = trained()
+    on_card(kernel, output)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(trained(compiled), expected, rtol=1e-4, atol=1e-6)
+    (message,) = (str(each.message) for each in caught if "cibext's kernel" in str(each.message))
+    assert "cibext doctor" in message and ("too many resources" if output is None else "off the right") in message
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_fault_in_the_tiles_of_large_inputs_is_found_on_a_small_one(on_card, name):
+    arguments, kernels = make(name, masked=True), {"gaussian_skl": "skl", "gaussian_skl_pairs": "skl_pairs"}
+    expected, first = evaluate(native(name), arguments), next(iter(arguments))
+    kernel = kernels.get(name, "scores" if name == "critic_scores" else "bound" if first == "a" else name)
+    on_card(f"{kernel}_backward", f"grad_{first}", lambda multiprocessors: multiprocessors == 1)
+    with pytest.warns(UserWarning, match=f"kernel for {name} is"):
+        assert_close(evaluate(native(name), arguments), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_sound_kernels_are_tried_once_unseen_and_a_wrong_one_fails_the_doctor(on_card, capsys):
+    expected, card, counts = trained(), on_card(), []
+    for _ in range(2):
+        assert_close(trained(), expected, rtol=1e-4, atol=1e-6)
+        counts.append(card.calls - sum(counts))
+    assert counts[0] > counts[1] == 3 * 6  # the roles, the tokens both ways and the critic's three
+    on_card("club_backward", "grad_t")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cibext._bench.doctor.OPS", ("club", "jsd"))
+        assert main(["doctor"]) == 1
+    assert re.search(r"WRONG club.*\n  ok +jsd", capsys.readouterr().out)
+
+
+def test_during_a_capture_an_untried_kernel_is_left_out(on_card, monkeypatch):
+    card, arguments = on_card(), make("club")
+    with monkeypatch.context() as patch:
+        patch.setattr(_trial, "is_capturing", lambda device: True)
+        captured = evaluate(cibext.club, arguments)
+    assert card.calls == 0
+    assert_close(evaluate(cibext.club, arguments), captured)
+    assert card.calls > 2

@@ -24,10 +24,10 @@ def examine(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_devices", list)  # test_bench.py has the ops' checks
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    def run(toolkit, archs):
+    def run(toolkit, archs, *flags):
         monkeypatch.setattr(_native._C, "cuda_version", toolkit)
         monkeypatch.setattr(_native._C, "cuda_archs", archs)
-        return main(["doctor"]), capsys.readouterr().out
+        return main(["doctor", *flags]), capsys.readouterr().out
 
     return run
 
@@ -78,13 +78,31 @@ def test_the_one_command_mends_a_mismatch(machine, examine, driver, nvcc, toolki
     assert examine(_nvidia.dotted(plan.nvcc.cuda), " ".join(map(str, plan.archs)))[0] == 0
 
 
-@pytest.mark.parametrize(("driver", "advice"), [("13.0 6.1", "cibext.reference"), ("11.4 8.0", "Install driver 580")])
+@pytest.mark.parametrize(("driver", "advice"), [("13.0 6.1", "CIBEXT_REFERENCE=1"), ("11.4 8.0", "Install driver 580")])
 def test_where_no_build_helps_none_is_advised(machine, examine, driver, advice):
     machine(driver)
     status, printed = examine("13.0.88", "8.0")
     assert status == 1
     assert advice in printed
     assert "pip install" not in printed
+
+
+@pytest.mark.parametrize(
+    ("toolkit", "archs", "card", "answer"),
+    [
+        ("13.0.88", "8.0", "8.9", "Yes.*driver 580 or later"),
+        ("12.4.131", "8.0 9.0", "sm_90", "Yes.*driver 525 or later"),
+        ("12.4.131", "9.0+PTX", "12.0", "Yes.*from 570 on that supports CUDA 12.4, which compiles"),
+        ("13.0.88", "9.0", "12.0", 'No.*TORCH_CUDA_ARCH_LIST="12.0" .*pip install'),
+        ("13.0.88", "9.0+PTX", "8.0", 'No.*TORCH_CUDA_ARCH_LIST="8.0"'),
+        ("", "", "8.0", "No: this build is for the CPU alone"),
+        ("13.0.88", "8.0", "6.1", "No.*7.0"),
+    ],
+)
+def test_it_answers_for_a_card_that_is_not_here(machine, examine, toolkit, archs, card, answer):
+    machine("")
+    status, printed = examine(toolkit, archs, "--for", card)
+    assert re.match(answer, printed, re.DOTALL) and status == answer.startswith("No")
 
 
 def test_a_torch_that_is_too_late_for_the_driver_is_named(machine, examine, monkeypatch):

@@ -157,3 +157,9 @@ def test_the_back_end_asks_for_the_wheels(machine, monkeypatch, hook):
     machine("12.4 9.0")
     with pytest.raises(SystemExit, match="needs driver 580"):
         getattr(backend, hook)()
+
+
+def test_naming_a_card_on_a_login_node_gives_a_cuda_build(machine):
+    machine("", None, TORCH_CUDA_ARCH_LIST="8.0")
+    assert list(map(str, cuda_plan.decide().archs)) == ["8.0"]
+    assert any(name.startswith("nvidia-cuda-nvcc") for name in cuda_plan.requirements())

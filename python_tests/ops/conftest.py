@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from cibext.ops import _native, _plans, _spec
+from cibext.ops import _native, _plans, _spec, _trial
 
 from ..conftest import GPUS
 from ..emulator import load
@@ -12,6 +12,7 @@ EMULATOR = os.environ.get("CIBEXT_TEST_EMULATOR")
 
 if EMULATOR:
     _native.emulate(load(EMULATOR))
+    _trial.is_due = lambda device: False  # these tests are about the kernels themselves
 
 
 @pytest.fixture(params=["emulator"] if EMULATOR else _native.CPU_ISAS + GPUS)

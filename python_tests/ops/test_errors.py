@@ -99,7 +99,7 @@ def test_unusable_cuda_kernels_give_the_rebuild_command(monkeypatch):
     for archs in {"", " ".join(cibext.build_info()["cuda_archs"])}:
         monkeypatch.setattr(_native._C, "cuda_archs", archs)
         with pytest.raises(RuntimeError, match=r'CIBEXT_CUDA=1 TORCH_CUDA_ARCH_LIST="8\.9" .*pip install'):
-            _native._cuda(0)
+            _native.cuda_kernels(0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (6, 1))
     with pytest.raises(RuntimeError, match=r"need compute capability 7\.0 .* has 6\.1"):
-        _native._cuda(0)
+        _native.cuda_kernels(0)

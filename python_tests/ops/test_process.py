@@ -6,6 +6,8 @@ import sys
 
 import cibext
 
+from ..conftest import ROOT
+
 
 def run(code, **environment):
     command = [sys.executable, "-c", code]
@@ -51,3 +53,20 @@ print(peak() - before)
 """
     )
     assert float(result.stdout) < 512, result.stderr
+
+
+def test_one_variable_runs_the_reference_everywhere():
+    code = """
+import torch, cibext
+from cibext.ops import _native
+from python_tests.backbones.families import build
+launched, cpu = set(), _native._cpu
+_native._cpu = type("Watched", (), {"__getattr__": lambda _, name: launched.add(name) or getattr(cpu, name)})()
+model, batch = build("llava")
+handle = cibext.attach(model)
+for run in (model, torch.compile(model, backend="aot_eager")):
+    run(**batch).loss.backward()
+cibext.CIBLoss(768)(*torch.randn(2, 4, 3, 768, requires_grad=True)).loss.backward()
+assert launched == {"token_roles"} and handle.cib.fitter.critic_step == 2, launched
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"CIBEXT_REFERENCE": "1"}, check=True)

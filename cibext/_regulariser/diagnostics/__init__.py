@@ -40,7 +40,8 @@ class Diagnostics:
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self.effect, self.terms, self.ratio = EffectCheck(), TermCheck(), GradientRatio()
+        _deferred_reads.discard(adapter)  # what it may hold is another model's
+        self.effect, self.terms, self.ratio = EffectCheck(), TermCheck(adapter), GradientRatio(adapter)
         self._paths: GradientPaths | None = None  # from `watch` to `record`, in a pass that is checked
         self._first = False
         self._strays = 0
@@ -51,18 +52,19 @@ class Diagnostics:
 
     def restart(self) -> None:
         """For a new run. The last gradient ratio stays readable."""
-        self.close()
+        self.effect.close()
         ratio = self.ratio.value
         vars(self).update(vars(Diagnostics(self._adapter)))
         self.ratio.value = ratio
 
     def close(self) -> None:
         self.effect.close()
+        _deferred_reads.discard(self._adapter)
 
     def finish(self) -> None:
         """As a run ends, however short."""
         self.terms.flush()
-        _deferred_reads.settle(wait=True)
+        _deferred_reads.settle(self._adapter, wait=True)
         self.ratio.finish()
 
     def watch(
@@ -121,7 +123,7 @@ class Diagnostics:
 
     def _trace(self, model: nn.Module, tap: str, seen: Seen, tokens: Tokens) -> GradientPaths:
         backbone, words, virtual = _torch.unwrap(model), None, set()
-        _deferred_reads.settle(wait=True)
+        _deferred_reads.settle(self._adapter, wait=True)
         for name, site in self._adapter.taps[tap].items():
             trainable = any(weight.requires_grad for weight in backbone.get_submodule(site.module).parameters())
             if trainable and not (site.input or name == "mask" or seen[name].requires_grad):

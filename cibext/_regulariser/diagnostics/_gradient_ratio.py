@@ -24,7 +24,8 @@ Groups = dict[str, dict[str, Tensor | None]]
 
 
 class GradientRatio:
-    def __init__(self) -> None:
+    def __init__(self, owner: object) -> None:
+        self._owner = owner  # of the measurements on their way to the host
         self.value: float | None = None  # the last measurement that has reached the host
         self.recent: deque[float] = deque(maxlen=1000)  # for a log to take
         self.wanted = False  # measure the next pass, whether or not it is its turn
@@ -42,7 +43,9 @@ class GradientRatio:
         chosen = {name: rows for name, rows in groups().items() if seen[name].grad_fn is not None}
         if not any(chosen.values()):
             return seen
-        measurement = _Measurement(chosen, partial(self._record, beta if isinstance(beta, float) else None))
+        measurement = _Measurement(
+            self._owner, chosen, partial(self._record, beta if isinstance(beta, float) else None)
+        )
         views = {name: seen[name].view_as(seen[name]) for name in chosen}
         for name, view in views.items():
             view.register_hook(partial(measurement.on_regulariser, name))
@@ -76,8 +79,8 @@ class GradientRatio:
 class _Measurement:
     """One backward pass. It holds no tapped tensor, since their hooks hold it."""
 
-    def __init__(self, groups: Groups, done: Callable[[int, Tensor], None]) -> None:
-        self._waiting, self._done = dict(groups), done
+    def __init__(self, owner: object, groups: Groups, done: Callable[[int, Tensor], None]) -> None:
+        self._owner, self._waiting, self._done = owner, dict(groups), done
         self._regulariser: dict[str, Tensor | None] = {}
         self._squares: dict[str, Tensor] = {}
         self._whole: list[Tensor] = []
@@ -99,4 +102,4 @@ class _Measurement:
             self._squares[group] = squares + self._squares[group].to(squares) if group in self._squares else squares
         if not self._waiting and _torch.is_plain(rows):
             found = torch.stack([x.to(rows.device) for x in (*self._squares.values(), *self._whole)])
-            _deferred_reads.on_host(found, partial(self._done, len(self._whole)))
+            _deferred_reads.on_host(self._owner, found, partial(self._done, len(self._whole)))

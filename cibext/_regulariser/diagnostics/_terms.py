@@ -57,7 +57,8 @@ class _Pass(NamedTuple):
 
 
 class TermCheck:
-    def __init__(self) -> None:
+    def __init__(self, owner: object) -> None:
+        self._owner = owner  # of the terms on their way to the host
         self._passes: list[_Pass] = []
         self._values: list[Tensor] = []
         self._seen = 0
@@ -81,7 +82,7 @@ class TermCheck:
         if self._passes:
             passes, values = self._passes, torch.stack([value.to(self._values[-1]) for value in self._values])
             self._passes, self._values = [], []
-            _deferred_reads.on_host(values, partial(self._read, passes))
+            _deferred_reads.on_host(self._owner, values, partial(self._read, passes))
 
     def _read(self, passes: list[_Pass], values: Tensor) -> None:
         for each, (upper_v, upper_l, lower) in zip(passes, values.numpy(), strict=True):

@@ -81,7 +81,7 @@ class DecoderAdapter(Adapter):
                 "sequence": self.taps["embedding"]["sequence"],
                 "deepstack": Site(stack, "deepstack_visual_embeds", input=True),
             }
-        self._roles = RoleFinder(self.visual_token_ids, _ids(config, ("audio_token_id",)))
+        self._roles = RoleFinder(self.visual_token_ids, _ids(config, ("audio_token_id",)), self)
 
     def _misfit(self, model: Any, decoder: nn.Module) -> str | None:
         takes = inspect.signature(decoder.forward).parameters
@@ -119,7 +119,7 @@ class DecoderAdapter(Adapter):
         return Tokens(sequence, sequence, roles.visual, roles.question)
 
     def sample_boundaries(self, batch: Batch) -> Tensor | None:
-        return None if batch.get("input_ids") is None else boundaries(batch)
+        return None if batch.get("input_ids") is None else boundaries(self, batch)
 
     def recombine(self, batch: Batch, *, image: Tensor | None = None, question: Tensor | None = None) -> dict[str, Any]:
         raise ValueError(

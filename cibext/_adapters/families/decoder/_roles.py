@@ -43,11 +43,11 @@ class Roles(NamedTuple):
 class RoleFinder(Stateful):
     """The question comes from `question_mask`, else from labels that spare it, else from the chat template."""
 
-    def __init__(self, visual_ids: tuple[int, ...], other_ids: tuple[int, ...]) -> None:
+    def __init__(self, visual_ids: tuple[int, ...], other_ids: tuple[int, ...], owner: Any = None) -> None:
         super().__init__()
         self._visual_ids, self._other_ids = visual_ids, other_ids
         self._template: Template | None = None
-        self._template_fits = False
+        self._template_fits, self.owner = False, owner or self  # of the checks that are read later
 
     def use_processor(self, processor: Any) -> None:
         self._template = self._template or read_template(processor)
@@ -67,7 +67,7 @@ class RoleFinder(Stateful):
             and not (self._template or torch.compiler.is_compiling())
         ):
             warnings.warn(_NO_LABELS, stacklevel=2)
-        inputs = ids, token_mask(batch), labels, shifted, given, boundaries(batch)
+        inputs = ids, token_mask(batch), labels, shifted, given, boundaries(self.owner, batch)
         if _torch.is_plain(ids):
             return Roles(*self._find(*inputs))
         return Roles(*self.opaquely("_find", inputs, [torch.empty_like(ids, dtype=torch.bool)] * 2))
@@ -87,7 +87,7 @@ class RoleFinder(Stateful):
         *turns, closing = self._template or Template([], [], 0)
         known = self._visual_ids, self._other_ids, *map(tuple, turns)
         *masks, findings = ops.token_roles(tensors, known, closing, shifted is not None)
-        _deferred_reads.on_host(findings, self._review)
+        _deferred_reads.on_host(self.owner, findings, self._review)
         return masks
 
     def _review(self, findings: Tensor) -> None:

@@ -10,12 +10,12 @@ from ..._adapter import Batch
 _MOST_SAMPLES = 512  # that position_ids may mark: the count must be fixed before the device has answered
 
 
-def boundaries(batch: Batch) -> Tensor | None:
+def boundaries(owner: object, batch: Batch) -> Tensor | None:
     """`CIBLoss`'s `cu_seqlens`, or None unless `cu_seq_lens_q` or `position_ids` say that rows may be packed."""
     ids, given, positions = batch["input_ids"], batch.get("cu_seq_lens_q"), batch.get("position_ids")
     if given is not None:
         return given.to(ids.device)
-    return None if positions is None else _from_positions(positions.to(ids.device), token_mask(batch), ids)
+    return None if positions is None else _from_positions(owner, positions.to(ids.device), token_mask(batch), ids)
 
 
 def token_mask(batch: Batch) -> Tensor | None:
@@ -34,7 +34,7 @@ def token_mask(batch: Batch) -> Tensor | None:
     return sees_itself & (seen_by_last | ~sees_last)  # transformers lets left padding see everything
 
 
-def _from_positions(positions: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
+def _from_positions(owner: object, positions: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
     # Multimodal positions have several axes. Within an image some of them fall; at a new sample, all do.
     starts = (positions.diff(dim=-1) < 0).view(-1, *positions.shape[-2:-1], ids.shape[1] - 1).all(0)
     starts = starts.expand(len(ids), -1)
@@ -43,5 +43,5 @@ def _from_positions(positions: Tensor, mask: Tensor | None, ids: Tensor) -> Tens
     count = pad(starts, (1, 0), value=True).flatten().cumsum(0)
     most = max(2 * len(ids), min(_MOST_SAMPLES, ids.numel() // 2))
     message = f"position_ids mark more than {most} samples in this batch. Pass their boundaries as cu_seq_lens_q."
-    _deferred_reads.require(count[-1] <= most, message)
+    _deferred_reads.require(owner, count[-1] <= most, message)
     return torch.searchsorted(count, torch.arange(1, most + 2, device=ids.device))
