@@ -15,7 +15,7 @@ WORKERS ?= -n auto --maxprocesses 8 --dist loadfile
 # One thread per worker: OpenMP teams that share cores spend their time waiting for each other.
 pytest = PATH="$(1):$$PATH" OMP_NUM_THREADS=1 $(1)/pytest -q -rsfE
 
-.PHONY: demo wheel test test-slow test-stacks test-llamafactory test-oldest test-wheel test-arm
+.PHONY: demo wheel test test-slow test-stacks test-llamafactory test-swift test-oldest test-wheel test-arm
 .PHONY: lint docs bench bench-critics bench-dvqa study resume-check gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
@@ -41,11 +41,11 @@ test-stacks: .venv/.built
 	$(BIN)/pip install --quiet deepspeed liger-kernel lightning
 	$(call pytest,$(BIN)) python_tests/stacks
 
-# LLaMA-Factory needs older libraries than .venv has. It runs on the kernels that were built for .venv.
-test-llamafactory: .venv/.built build/tools/.built
-	$(UV) venv --clear --python $(BIN)/python build/llamafactory
-	$(UV) pip install --python build/llamafactory --requirements pyproject.toml llamafactory pytest
-	$(call pytest,$(CURDIR)/build/llamafactory/bin) python_tests/stacks/test_llamafactory.py
+# These two need older libraries than .venv has. They run on the kernels that were built for .venv.
+test-llamafactory test-swift: test-%: .venv/.built build/tools/.built
+	$(UV) venv --clear --python $(BIN)/python build/$*
+	$(UV) pip install --python build/$* --requirements pyproject.toml $(subst swift,ms-swift,$*) pytest
+	$(call pytest,$(CURDIR)/build/$*/bin) python_tests/stacks/test_$*.py
 
 # $(call oldest,LISTS) pins each lower bound in those lists of pyproject.toml.
 oldest = sed -nE '/^($(1)) = \[/,/\]$$/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | $(UV) pip compile \

@@ -75,7 +75,9 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
     return install
 
 
-_upgrades(_critic.Critic)(lambda state: dict.fromkeys({"scorer", "queue", "widest"} - state["_modules"].keys()) | state)
+_upgrades(_critic.Critic)(
+    lambda state: dict.fromkeys({"scorer", "queue", "widest", "all_pairs"} - state["_modules"].keys()) | state
+)
 _upgrades(Fitter)(lambda state: {"spare": {}, "_again": None} | state)
 _upgrades(RoleFinder)(lambda state: {"owner": _Dropped()} | state | {"_template_fits": bool(state["_template_fits"])})
 _upgrades(ModuleAdapter)(lambda state: {"_channels_first": {"visual": False, "text": False}} | state)
@@ -83,7 +85,7 @@ _upgrades(BiasBranches)(lambda state: {"detach_joint": False} | state)
 _upgrades(blip.BlipAdapter)(lambda state: {"_pad_token_id": 0} | state)  # BLIP's own; `_dvqa` reads the model's
 _upgrades(uniter.UniterAdapter)(lambda state: {"_masks": models.UniterForQuestionAnswering.masks} | state)
 _upgrades(vlbert.VLBertAdapter)(lambda state: {"_masks": models.VLBertForQuestionAnswering.masks} | state)
-_upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_token_ids"], ())} | state)
+_upgrades(DecoderAdapter)(lambda state: {"_roles": RoleFinder(state["visual_token_ids"], ()), "_longest": None} | state)
 
 
 def _load_handle(handle: Any, state: State) -> None:

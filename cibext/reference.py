@@ -237,7 +237,7 @@ def _row_terms(scores: Tensor, mask: Tensor | None, softplus: bool, score_cap: f
     off = both & _off_diagonal(scores) & (scores != -math.inf)  # a row of nothing else would have a NaN gradient
     if softplus:
         return scores.diagonal(), torch.where(off, -F.logsigmoid(-scores), 0).sum(1)
-    return scores.diagonal(), _logsumexp(scores, off).where(off.any(1), -math.inf)
+    return scores.diagonal(), _logsumexp(scores, off).where(off.any(1), -math.inf).where(real[:rows], 0)
 
 
 def _dot_row_terms(

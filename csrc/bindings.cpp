@@ -87,7 +87,8 @@ void define(py::module_& backend, const char* name, void (*kernel)(const Args&, 
   backend.def(name, [kernel](const py::dict& values, int threads, int device, uintptr_t stream, py::handle allocate) {
     const Args args = read_args<Args>(values);
     Allocations scratch{allocate, {}};
-    const cib::Context context{forked && allocate.is_none() ? 1 : threads, device, reinterpret_cast<void*>(stream), scratch.take, &scratch};
+    const cib::Context context{forked && allocate.is_none() ? 1 : threads, device, reinterpret_cast<void*>(stream),
+                               scratch.take, &scratch};
     if (!allocate.is_none()) return kernel(args, context);
     py::gil_scoped_release release;
     kernel(args, context);

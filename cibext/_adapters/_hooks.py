@@ -18,6 +18,7 @@ class Site(NamedTuple):
         item: Which of several outputs to read, by position or by key. The default is the first.
         input: Whether to read an argument of the module instead. `item` is then its position or its keyword.
         call: For a module that runs several times in a forward pass, which call to read, counting from 0.
+        optional: Whether the site may hold no tensor, as a mask may. The adapter then does not receive it.
 
     Examples:
         ```python
@@ -30,6 +31,7 @@ class Site(NamedTuple):
     item: int | str = 0
     input: bool = False
     call: int | None = None
+    optional: bool = False
 
 
 SECOND_OR_ONLY = -1  # as a `Site.call`: a module may run once for each side, or once for both
@@ -73,7 +75,7 @@ class _Hook:
             self._keep(value)
             if self.change is not None and isinstance(self.value, Tensor):
                 return _outputs.swap(value, self.value, self.change())
-        elif torch.compiler.is_compiling():
+        elif torch.compiler.is_compiling() or self.site.optional:
             return value
         elif not _torch.in_backward():
             tensor = _pick(value, self.site.item)
@@ -91,6 +93,10 @@ class _Hook:
         self.grad_enabled = torch.is_grad_enabled()
         if not torch.compiler.is_compiling() and isinstance(value, Tensor) and not value.is_inference():
             self.version = value._version
+
+    @property
+    def is_absent(self) -> bool:
+        return self.site.optional and not isinstance(self.value, Tensor)
 
     def read(self, need_grad: bool) -> Tensor:
         where = f"The tap at '{self.site.module}'"
@@ -148,10 +154,10 @@ class Hooks:
 
     def read(self, need_grad: bool, optional: Container[str] = ()) -> dict[str, Tensor]:
         hooks = {name: hook for name, hook in self._hooks.items() if hook.calls or name not in optional}
-        return {name: hook.read(need_grad) for name, hook in hooks.items()}
+        return {name: hook.read(need_grad) for name, hook in hooks.items() if not hook.is_absent}
 
     def so_far(self) -> dict[str, Tensor]:
-        return {name: hook.value for name, hook in self._hooks.items() if hook.calls}
+        return {name: hook.value for name, hook in self._hooks.items() if hook.calls and not hook.is_absent}
 
     def stop(self) -> None:
         for hook in self._hooks.values():

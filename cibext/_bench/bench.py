@@ -69,6 +69,8 @@ def _cases(args: argparse.Namespace) -> list[Case]:
         ops, widths = args.ops or [suited], {name: x for name, x in widths.items() if name not in given}
     if unknown := [op for op in ops if op not in OPS]:
         raise ValueError(f"--ops {unknown[0]} is no op; choose from {', '.join(OPS)}")
+    if args.pairing not in (None, "pooled", "matched"):
+        raise ValueError(f"--pairing {args.pairing} has no baseline; choose pooled or matched")
     if args.lower not in (None, *BOUNDS):
         raise ValueError(f"--lower {args.lower} is no lower bound; choose from {', '.join(BOUNDS)}")
     if idle := given.keys() - {*_FIRST_RELEASE, *itertools.chain(*map(Case.fields_of, ops))}:

@@ -19,6 +19,8 @@ _WITHOUT = [(), ("logvar",), ("mu", "logvar"), ("logvar_p", "logvar_q")]  # each
 def _error(case: Case, device: torch.device) -> float:
     """The largest of the trials that the case's calls set off, or infinity if one failed. See ops/_trial.py."""
     arguments = case.arguments(device)
+    if "module" in arguments and case.dtype == "float64":
+        arguments["module"].double()
     variants = [dict.fromkeys(names) for names in _WITHOUT if set(names) <= arguments.keys()]
     variants += [{"reduction": "none"}] * (len(variants) > 1)
     with _trial.watching() as errors:

@@ -66,7 +66,7 @@ def _steps(name: str, function: Callable[..., Tensor], batches: list[dict[str, A
 
 def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest relative error of any tensor; NaN if any is."""
-    return _trial.errors(results, expected).max().item()
+    return _trial.errors(results, expected, len(expected) - 1).max().item()
 
 
 def ours(op: str) -> Callable[..., Tensor]:

@@ -58,7 +58,8 @@ class Step:
     """The forward passes and the backward pass of one batch."""
 
     def __init__(self, inputs: Mapping[str, Any], keys: Iterable[str]) -> None:
-        # What the adapter needs and the model may never get: a loop that computes the loss takes the labels out.
+        # What the adapter needs and the model may not get whole: a loop may take the labels out, or cut them down to
+        # the positions of `logits_to_keep`.
         self._kept = {key: inputs[key] for key in keys if isinstance(inputs.get(key), Tensor)}
         self.passes: list[Pass] = []
         self.task_loss: Tensor | None = None  # the model's own loss, or the Trainer's without the regulariser
@@ -90,9 +91,11 @@ class Step:
                 term.register_hook(lambda grad: None if grad is None else applied.append(True))
 
     def restore(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """`batch` with the keys that were taken out of it, where they still fit."""
+        """`batch` with the keys that were taken out of it or cut down, where they still fit."""
         ids = batch.get("input_ids")
         if not isinstance(ids, Tensor):
             return batch
-        lost = {key: value for key, value in self._kept.items() if batch.get(key) is None and value.shape == ids.shape}
+        lost = {
+            key: x for key, x in self._kept.items() if x.shape == ids.shape != getattr(batch.get(key), "shape", None)
+        }
         return batch | {key: value.to(ids.device) for key, value in lost.items()}

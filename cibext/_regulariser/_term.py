@@ -60,9 +60,9 @@ class CibTerm(Term):
         if handle._model is not root and _torch.unwrap(root) is handle._model:
             handle.remove()  # PEFT wrapped the model after `attach`, and bypasses its hooks
             handle._place(root)
-        self._is_root = (
-            handle._model is root
-        )  # if not, the module around makes the loss, and has to add the regulariser
+        self._is_root = handle._model is root  # if not, the module around makes the loss, and adds the regulariser
+        if handle.cib.gather and trainer.get_tp_size() > 1:
+            raise ValueError("Under tensor parallelism, gather=True would take a sample's own copies for negatives.")
         handle.adapter.use_processor(trainer.processing_class)
         self._link.keep_columns(handle.adapter.extra_keys)
         if self._is_root and not handle.adapter.counts_tokens:

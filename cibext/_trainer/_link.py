@@ -65,6 +65,12 @@ class Term(TrainerCallback):
 def link_of(trainer: Any) -> "Link":
     if trainer.model_init is not None:
         raise ValueError("With model_init, train() replaces the model and its optimiser. Pass model= instead.")
+    of_ms_swift = getattr(getattr(trainer, "template", None), "sequence_parallel_size", 1)
+    if max(trainer.get_cp_size(), trainer.get_sp_size(), of_ms_swift) > 1:
+        raise ValueError(
+            "Under context or sequence parallelism each process sees only a slice of every sample, but CIB and D-VQA "
+            "need a sample's whole image and question. Use data or tensor parallelism."
+        )
     if "_cibext_link" not in vars(trainer):
         trainer._cibext_link = Link(trainer)
     return trainer._cibext_link
@@ -168,7 +174,9 @@ class Link:
         batches = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
         if num_items_in_batch is None:
             return Share(1 / batches, None)
-        processes = trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
+        processes = (
+            trainer.args.world_size // trainer.get_tp_size() if trainer.args.average_tokens_across_devices else 1
+        )
         return Share(1 / batches, torch.as_tensor(num_items_in_batch) / (batches * processes))
 
     def _save_model(self, own: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:

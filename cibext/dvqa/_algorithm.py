@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _checks, _torch
-from .._adapters import Adapter, adapter_for, recording
+from .._adapters import Adapter, adapter_for
 from .._formats import version_state
 from .._regulariser import find_handle
 from .._torch import unwrap
@@ -220,7 +220,7 @@ class DVQA(nn.Module):
 
         handle = find_handle(self.model)
         before = None if handle is None else handle.output
-        with recording(self.model, sample.sites if training else {}) as encoded:
+        with sample.true_pass(self.model, training) as encoded:
             features = self._adapter.run(self.model, batch)
         if targets is None:
             return DVQAOutput(logits=features.scores)

@@ -1,16 +1,19 @@
 """The sample perspective: mismatched pairs, and the loss on them (Eq. 8)."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import _checks
-from .._adapters import Adapter, Pairs
+from .._adapters import Adapter, Pairs, recording
 from .._regulariser import find_handle, paused
+from .._regulariser._processes import has_group
 from .._torch import IGNORED
 from ._known import KnownAnswers
 from ._losses import likelihood_loss, sample_loss
@@ -57,10 +60,12 @@ class SampleLoss:
     def set_epoch(self, epoch: float) -> None:
         self.started = _checks.number("epoch", float(epoch), allow_zero=True) >= self.tau
 
-    @property
-    def sites(self) -> Mapping[str, Any]:
-        """What to record of the true pass."""
-        return self.adapter.encodings if self.started and self.sides else {}
+    @contextmanager
+    def true_pass(self, model: nn.Module, trains: bool) -> Iterator[dict[str, Any]]:
+        """Around the pass over the original batch. It records what the mismatched passes can reuse."""
+        is_on = bool(trains and self.started and self.sides)
+        with recording(model, self.adapter.encodings if is_on else {}) as encoded, _one_backward(model, is_on):
+            yield encoded
 
     def __call__(
         self,
@@ -99,7 +104,7 @@ class SampleLoss:
         wanted += [Pairs()] if self._hinge and generative else []
         handle = find_handle(model)
         # The passes run even if no row is valid: asking would synchronise, and ranks must make the same calls.
-        with paused(model, keep_noise=True):  # or the lack of noise would give a negative away
+        with paused(model, keep_noise=True), _one_backward(model):  # a lack of noise would give a negative away
             scored = pairing.score(model, encoded, wanted, handle is not None and handle.adds_noise)
 
         terms, shares = {}, {}
@@ -133,6 +138,24 @@ class SampleLoss:
                     "length.",
                     stacklevel=2,
                 )
+
+
+@contextmanager
+def _one_backward(model: nn.Module, wanted: bool = True) -> Iterator[None]:
+    """Makes transformers' checkpoints non-re-entrant, if there is a process group.
+
+    A re-entrant one delivers a weight's gradient once for each pass, and DDP and ZeRO take the first for the whole.
+    """
+    name, is_needed = "_gradient_checkpointing_func", wanted and has_group()
+    own = {module: vars(module)[name] for module in (model.modules() if is_needed else ()) if name in vars(module)}
+    own = {module: x for module, x in own.items() if getattr(x, "keywords", {}).get("use_reentrant") is not False}
+    try:
+        for module in own:
+            vars(module)[name] = partial(checkpoint, use_reentrant=False, determinism_check="none")
+        yield
+    finally:
+        for module, function in own.items():
+            vars(module)[name] = function
 
 
 def _on_device_of(other: Tensor, tensor: Any) -> Any:

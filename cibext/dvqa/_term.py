@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._adapters import recording
 from .._trainer import AddTo, Inputs, Link, MeanLog, Share, Term
 from ._known import KnownAnswers
 from ._sample import BATCH_KEYS, SampleLoss
@@ -37,7 +36,7 @@ class SampleTerm(Term):
         owed, self._owed = self._owed, False
         # Not through DDP's wrapper, which would take a second call for the step's only one.
         root = _torch.uncompiled(self._trainer.model)
-        with recording(root, self._loss.sites if owed else {}) as encoded:
+        with self._loss.true_pass(root, owed) as encoded:
             yield partial(self._add_to, root, inputs, encoded, share) if owed else None
 
     def _add_to(self, model: Any, inputs: Inputs, encoded: dict[str, Any], share: Share, loss: Tensor) -> Tensor:

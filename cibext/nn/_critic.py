@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _checks, _torch
 from .._bounds import BOUNDS
+from .._layers import masked_mean
 from ..ops._dense import linear
 from ._mine import AveragedMine as AveragedMine  # pickles name it here
 from ._pairing import fold
@@ -76,9 +77,10 @@ class Critic(nn.Module):
         kind: str | nn.Module = "concat",
         queue: int = 0,
         widest: int | None = None,
+        all_pairs: bool = False,
     ) -> None:
         super().__init__()
-        self.lower, self.score_cap, self.gather = lower, score_cap, gather
+        self.lower, self.score_cap, self.gather, self.all_pairs = lower, score_cap, gather, all_pairs
         self.widest = widest if widest is not None and widest < max(dim_v, dim_l) else None
         dim_v, dim_l = min(dim_v, widest or dim_v), min(dim_l, widest or dim_l)
         self.scorer = scorer_for(kind, dim_v, dim_l, hidden_dim)
@@ -141,4 +143,8 @@ class Critic(nn.Module):
             if gathers and not early:
                 a, b, mask = gather_rows(a, b, mask)
             scores = read_out(a, b, self.readout)
-        return lower_bound(scores, self.lower, mask, self.score_cap, self.average, "mean")
+        value = lower_bound(scores, self.lower, mask, self.score_cap, self.average, "mean")
+        if not self.all_pairs:
+            return value
+        true = scores.matched().where(mask, 0)  # NWJ, with the true pairs as one in n of its negatives
+        return value + (masked_mean(true - (true - 1).exp(), mask) - value) / mask.sum().clamp(min=1)

@@ -100,7 +100,8 @@ class CIBLoss(Estimator):
         scope: Whether the upper bounds compare tokens within each `"sample"`, or across the whole `"batch"`.
         pairing: What the critic and `skl` compare. With `"pooled"`, the critic reads each sample's mean visual token
             and mean text token. `"matched"` pairs each token with the most similar token of the other side, and reads
-            the two halves of a token as a mean and a standard deviation.
+            the two halves of a token as a mean and a standard deviation. `"cib-vqa"` does the same, and to repeat the
+            authors' results, it divides `skl` by the number of pairs again and counts true pairs among NWJ's negatives.
         density: The density p(t | x) of a token t given its input x. `"unit"` is a Gaussian of unit variance centred on
             the token. `"learned"` is predicted from `x_v` and `x_l` by small networks, whose negative log-likelihood,
             times beta, is then part of `loss`.
@@ -160,7 +161,7 @@ class CIBLoss(Estimator):
         lower: str = "nwj",
         terms: Literal["full", "compression", "alignment", "no_lower"] = "full",
         scope: Literal["sample", "batch"] = "sample",
-        pairing: Literal["pooled", "matched"] = "pooled",
+        pairing: Literal["pooled", "matched", "cib-vqa"] = "pooled",
         density: Literal["unit", "learned"] = "unit",
         normalize: bool = False,
         hidden_dim: int = 384,
@@ -215,6 +216,7 @@ class CIBLoss(Estimator):
                 kind=critic,
                 queue=self.queue,
                 widest=self.critic_dim,
+                all_pairs=pairing == "cib-vqa",
             )
         self._choose_path()
 
@@ -374,7 +376,7 @@ class CIBLoss(Estimator):
             visual, text, fit = _Side(t_v, mask_v, mu_v, logvar_v), _Side(t_l, mask_l, mu_l, logvar_l), fit_v + fit_l
 
         upper_v = upper_l = lower_vl = skl = None
-        if self.pairing == "matched":
+        if self.pairing != "pooled":
             lower_vl, skl = self._matched_terms(visual, text)
         elif self.terms != "compression":
             if self.terms != "no_lower":
@@ -417,6 +419,7 @@ class CIBLoss(Estimator):
         mu_v, std_v = split_gaussian(rows_v, self.min_std)
         mu_l, std_l = split_gaussian(rows_l, self.min_std)
         skl = ops.gaussian_skl(mu_v, 2 * std_v.log(), mu_l, 2 * std_l.log(), real)
+        skl = skl / real.sum().clamp(min=1) if self.pairing == "cib-vqa" else skl
         if self.terms == "no_lower":
             return None, skl
         draw_v = torch.addcmul(mu_v, std_v, torch.randn_like(std_v))

@@ -8,6 +8,7 @@ _IDLE = {
     "alignment": ("upper", "scope", "visual_weight", "text_weight"),
     "no_lower": ("lower", "gather", "critic_embed", "critic_dim", "queue"),
 }
+_OF_CIB_VQA = {"lower": "nwj", "scope": "batch", "score_cap": None}
 _LONGEST_QUEUE = 65_536
 # Options that decide which weights the module has.
 FIXED = (
@@ -26,7 +27,10 @@ def check_together(options: dict[str, Any], defaults: dict[str, Any], choices: d
     for name in _IDLE.get(terms, ()):
         if options[name] != defaults[name]:
             raise ValueError(f"{name}={options[name]!r} has no effect: terms={terms!r} leaves out the term it sets")
-    if options["pairing"] == "matched":
+    if options["pairing"] == "cib-vqa" and (wrong := [name for name, x in _OF_CIB_VQA.items() if options[name] != x]):
+        needs = ", ".join(f"{name}={_OF_CIB_VQA[name]!r}" for name in wrong)
+        raise ValueError(f"pairing='cib-vqa' repeats the loss of the authors' code, so it needs {needs}")
+    if options["pairing"] != "pooled":
         if visual_dim != text_dim or visual_dim % 2:
             raise ValueError(
                 f"pairing='matched' needs equal, even widths, got visual_dim={visual_dim} and text_dim={text_dim}"

@@ -279,4 +279,4 @@ def _trial_of(spec: Spec, kind: tuple[Any, ...], generator: torch.Generator) -> 
         return [*map(values.__getitem__, spec.results), *backward.outputs(backward.run(backward.plan(more), more))]
 
     gradients = _reference_gradients(spec, [*[x.double() for x in upstream], *exact, needed])
-    return run, [*results, *[x for x in gradients if x is not None]]
+    return run, [*results, *[x for x in gradients if x is not None]], sum(needed)

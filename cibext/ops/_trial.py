@@ -17,8 +17,9 @@ from cibext import _torch
 from cibext._version import __version__
 from cibext.ops import _native
 
-# From a generator: what the kernels give, as a function of the device, and what they should give.
-Trial = Callable[[torch.Generator], tuple[Callable[[torch.device], Sequence[Tensor]], Sequence[Tensor]]]
+# From a generator: what the kernels give, as a function of the device, what they should give, and how many of
+# those tensors are gradients.
+Trial = Callable[[torch.Generator], tuple[Callable[[torch.device], Sequence[Tensor]], Sequence[Tensor], int]]
 
 _MULTIPROCESSORS = (0, 1, 4, 12, 36)  # 0 is the card's own number
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -82,18 +83,19 @@ def watching() -> Iterator[list[float]]:
         _watched = None
 
 
-def errors(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """Each tensor's, relative to its norm.
+def errors(results: Sequence[Tensor], expected: Sequence[Tensor], gradients: int) -> Tensor:
+    """Each tensor's, relative to its norm. The last so many are gradients of one value.
 
-    A single number may be 0, so it is measured against 1. So may a bias's gradient under InfoNCE, which is measured
-    together with its weight's, the tensor before it.
+    A single number may be 0, so it is measured against at least 1. A gradient may cancel to 0, as a bias's does under
+    InfoNCE, so it is measured against at least a tenth of the largest.
     """
+    sizes = [x.double().nan_to_num(neginf=0).norm().clamp(min=1 if x.numel() == 1 else 1e-30) for x in expected]
+    largest = max([x.double().norm() for x in expected[len(expected) - gradients :]], default=0)
     found = []
-    for got, wanted, before in zip(results, expected, [expected[0], *expected[:-1]], strict=True):
-        size = wanted.double().norm().clamp(min=1.0 if wanted.numel() == 1 else 1e-30)
-        if before.dim() == 2 and wanted.shape == before.shape[:1]:
-            size = size.hypot(before.double().norm())
-        found.append(((got.to(wanted.device).double() - wanted.double()).norm() / size).item())
+    for place, (got, wanted, size) in enumerate(zip(results, expected, sizes, strict=True), gradients - len(sizes)):
+        got, wanted = got.to(wanted.device).double(), wanted.double()
+        gap = (got - wanted).where(got != wanted, 0).norm()  # a row's terms may be −∞
+        found.append((gap / max(size, largest / 10 * (place >= 0))).item())
     return torch.tensor(found, dtype=torch.float64, device="cpu")
 
 
@@ -106,7 +108,7 @@ def against_cpu(function: Callable[..., Sequence[Tensor]], draw: Callable[[torch
         def run(device: torch.device) -> Sequence[Tensor]:
             return function(*[x.to(device, copy=True) if isinstance(x, Tensor) else x for x in args])
 
-        return run, run(torch.device("cpu"))
+        return run, run(torch.device("cpu")), 0
 
     return trial
 
@@ -115,10 +117,10 @@ def _attempt(trial: Trial, device: torch.device, seed: int) -> tuple[float, floa
     """The largest error, and the largest in units of its tolerance."""
     found = []
     with _torch.own_graph(), _torch.exact_products(), torch.device("cpu"), _native.planning(_native.REAL_CPU):
-        run, expected = trial(torch.Generator().manual_seed(seed))
+        run, expected, gradients = trial(torch.Generator().manual_seed(seed))
         for count in _MULTIPROCESSORS if _native.is_card(device) else (0,):
             with _native.planning(count):
-                found.append(errors(results := run(device), expected))
+                found.append(errors(results := run(device), expected, gradients))
         worst = torch.stack(found).amax(0)
         limits = torch.tensor([_TOLERANCES.get(x.dtype, 1e-30) for x in results], dtype=torch.float64)
     return worst.max().item(), (worst / limits).max().item()

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 from cibext.backbones import DecoderAdapter
@@ -216,3 +217,69 @@ def test_the_template_serves_only_where_the_labels_do_not():
     plain.use_processor(SimpleNamespace(chat_template="{{", apply_chat_template=None, tokenizer=tokenizer))
     with pytest.raises(ValueError, match="pass processor="):
         question_text(plain, tokenizer, f"{prompt} 4")
+
+
+def test_labels_that_are_cut_down_to_the_kept_logits_give_the_same_roles():
+    model, batch = build("llava")
+    adapter, kept = DecoderAdapter(model), 10 - int((batch["labels"] != -100).any(0).nonzero()[0]) + 1
+    trimmed = batch | {"labels": batch["labels"][:, -kept:], "logits_to_keep": kept}
+    assert_close(*(adapter.tokens({"sequence": None}, each)[2:] for each in (trimmed, batch)))
+    with pytest.raises(ValueError, match=rf"labels is \[4, {kept}\], but input_ids is \[4, 10\]"):
+        adapter.tokens({"sequence": None}, trimmed | {"logits_to_keep": 0})
+
+
+class Expanding(hf.LlamaForCausalLM):
+    """As the LLaVA authors' model: the id −200 stands for a whole image, and the connector is inside the decoder."""
+
+    def __init__(self, side="right", longest=None):
+        super().__init__(hf.LlamaConfig(**f.LANGUAGE, mm_vision_tower="tower", tokenizer_model_max_length=longest))
+        self.model.mm_projector, self.side = torch.nn.Linear(6, f.WIDTH), side
+
+    def forward(self, input_ids, attention_mask, labels, images):
+        rows, self.kinds, patches = [], [], iter(self.model.mm_projector(images))
+        for ids, wanted, real in zip(input_ids, labels, attention_mask.bool(), strict=True):
+            parts = [next(patches) if x == -200 else self.model.embed_tokens(x[None]) for x in ids[real]]
+            kinds = torch.where(ids[real] == -200, 1, torch.where(wanted[real] == -100, 2, 3))
+            rows.append(torch.cat(parts)[: self.config.tokenizer_model_max_length])
+            self.kinds.append(kinds.repeat_interleave(torch.tensor([len(x) for x in parts]))[: len(rows[-1])])
+        rows, self.kinds = (pad_sequence(x, True, padding_side=self.side) for x in (rows, self.kinds))
+        targets = torch.where(self.kinds == 3, 5, -100)
+        return super().forward(inputs_embeds=rows, attention_mask=self.kinds > 0, labels=targets)
+
+
+@pytest.mark.parametrize(("side", "longest"), [("right", None), ("left", None), ("right", 12)])
+@pytest.mark.parametrize("trained", ["mm_projector", "layers"])
+def test_a_placeholder_that_the_model_expands_into_its_images_rows(side, longest, trained):
+    ids = torch.tensor([[1, -200, 7, 8, 9, 0, 0], [1, 6, -200, 7, -200, 8, 9], [1, 6, 7, 9, 0, 0, 0]])
+    batch = {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.where(ids == 9, -100)}
+    model, batch["images"] = Expanding(side, longest).train(), torch.randn(3, 5, 6)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(trained in name)
+    handle = attach(model, noise_std=0.1)
+    (_, _, visual, question), _ = received(handle, model, batch)
+    kinds = model.kinds * torch.tensor([[1], [longest is None], [1]])  # a sample that was cut short is left out
+    assert torch.equal(visual, kinds == 1) and torch.equal(question, kinds == 2)
+    assert handle.tap == ("embedding" if trained == "mm_projector" else "final")
+    assert any(grad.any() for grad in f.gradients(model, handle.output.loss).values())
+
+
+class WithItsOwnCode(hf.PreTrainedModel):
+    """As InternVL's: the config has neither the width nor the placeholder, and the decoder is a whole causal LM."""
+
+    def __init__(self):
+        super().__init__(hf.PretrainedConfig())
+        self.language_model, self.mlp1 = hf.LlamaForCausalLM(hf.LlamaConfig(**f.LANGUAGE)), torch.nn.Linear(6, f.WIDTH)
+        self.img_context_token_id = f.IMAGE_TOKEN
+
+    def forward(self, pixel_values, input_ids, **rest):
+        rows = self.language_model.get_input_embeddings()(input_ids)
+        rows = rows.masked_scatter((input_ids == f.IMAGE_TOKEN)[..., None], self.mlp1(pixel_values))
+        return self.language_model(inputs_embeds=rows, **rest)
+
+
+def test_a_model_with_its_own_code_is_read_from_its_modules():
+    model, batch = WithItsOwnCode().train(), build("llava")[1] | {"pixel_values": torch.randn(16, 6)}
+    handle = attach(model)
+    (_, _, visual, question), _ = received(handle, model, batch)
+    assert visual.sum() == 16 and question.sum(1).tolist() == f.QUESTION_LENGTHS
+    assert handle.tap == "embedding" and f.gradients(model, handle.output.loss)["mlp1.weight"].any()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from cibext.dvqa import DVQA, negative_batches, sequence_sample_loss
@@ -46,6 +47,17 @@ def collate(family, images, questions, *, image_first=True, side="right"):
     return batch
 
 
+def padded_like(batch, other):
+    """Right-padded to the other's length, which may be more than a collator would take."""
+    spare = other["input_ids"].shape[1] - batch["input_ids"].shape[1]
+    assert spare >= 0
+    return batch | {
+        key: pad(x, (0, spare), value=-100 * (key == "labels"))
+        for key, x in batch.items()
+        if key.endswith(("_ids", "_mask", "labels"))
+    }
+
+
 def repaired(family, images, negatives, **layout):
     return (
         collate(family, [images[j] for j in negatives.image.partner], QUESTIONS, **layout),
@@ -63,8 +75,18 @@ def test_rows_are_rebuilt_as_a_collator_would(family):
             for _ in range(4):
                 negatives = negative_batches(model, batch)
                 assert negatives.image.valid.all() and negatives.question.valid.all()
-                expected = repaired(family, images, negatives, image_first=image_first)
-                torch.testing.assert_close((negatives.image.batch, negatives.question.batch), expected, atol=0, rtol=0)
+                made = (negatives.image.batch, negatives.question.batch)
+                expected = map(padded_like, repaired(family, images, negatives, image_first=image_first), made)
+                torch.testing.assert_close(made, tuple(expected), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("length", [32, 64])
+def test_a_batch_that_was_padded_to_a_multiple_stays_so(length):
+    model, images = families.build("idefics3")[0], draw_images("idefics3")
+    batch = padded_like(collate("idefics3", images, QUESTIONS), {"input_ids": torch.empty(4, length)})
+    for _ in range(4):
+        negatives = negative_batches(model, batch)
+        assert negatives.image.batch["input_ids"].shape == negatives.question.batch["labels"].shape == (4, length)
 
 
 @pytest.mark.parametrize("family", families.DECODERS)
@@ -191,4 +213,5 @@ def test_image_inputs_move_with_their_rows_however_a_processor_stacks_them(layou
         ).image
         order = negative.partner.tolist()
         assert negative.valid.all()
-        torch.testing.assert_close(negative.batch, inputs([counts[row] for row in order], order), atol=0, rtol=0)
+        expected = padded_like(inputs([counts[row] for row in order], order), negative.batch)
+        torch.testing.assert_close(negative.batch, expected, atol=0, rtol=0)

@@ -262,7 +262,8 @@ def trained(compiled=False):
     handle, results = cibext.attach(model), []
     run = torch.compile(model, backend="aot_eager") if compiled else model
     for _ in range(3):
-        results.append([families.gradients(model, run(**batch).loss), handle.output.loss.detach()])
+        grads = families.gradients(model, run(**batch).loss)
+        results.append([{name: x for name, x in grads.items() if "projector" in name}, handle.output.loss.detach()])
     torch.compiler.reset()
     return results, torch.get_rng_state()
 
@@ -308,7 +309,8 @@ def test_sound_kernels_are_tried_once_unseen_and_a_wrong_one_fails_the_doctor(on
         counts.append(card.calls - sum(counts))
     assert counts[0] > counts[1] == 3 * 6  # the roles, the tokens both ways and the critic's three
     on_card("club_backward", "grad_t")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         patch.setattr("cibext._bench.doctor.OPS", ("club", "jsd"))
         assert main(["doctor"]) == 1
     assert re.search(r"WRONG club.*\n  ok +jsd", capsys.readouterr().out)

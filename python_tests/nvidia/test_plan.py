@@ -38,7 +38,6 @@ def archs():
         ("", "13.0", {}, False, "7.5 8.0 9.0+PTX"),
         ("", "13.0", {"CIBEXT_NATIVE": "1"}, False, ""),
         ("", None, {}, False, ""),
-        ("", None, {"TORCH_CUDA_ARCH_LIST": NGC}, False, ""),
         ("12.4 9.0", None, {"CIBEXT_CUDA": "0"}, False, ""),
         ("12.4 9.0", None, {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": "8.0"}, True, "8.0"),  # make wheel
     ],

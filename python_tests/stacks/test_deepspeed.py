@@ -12,6 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import cibext
+from cibext.dvqa import add_sample_loss
 
 from ..backbones import chat
 from ..backbones.test_trl import lora, sft
@@ -73,6 +74,13 @@ def test_the_outcome_is_checked_inside_a_checkpointing_function(config, tmp_path
     assert launch(tmp_path / "frozen", config, check="embedding") == {}
 
 
+@pytest.mark.parametrize("config", ["zero2", "zero3"])
+def test_d_vqa_under_reentrant_checkpoints_moves_the_weights_as_under_ddp_without_them(config, tmp_path):
+    moved, expected = launch(tmp_path, config, check="reentrant"), launch(tmp_path, "none", check="none")
+    actual, expected = (torch.cat([x.flatten() for x in each.values()]) for each in (moved, expected))
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
 def test_a_checkpoint_with_the_critic_in_its_shards_resumes(tmp_path):
     launch(unpack("03054e4", tmp_path), "released", ranks=1)
 
@@ -86,7 +94,11 @@ def whole(model):
 
 
 def train(folder, config, checkpoint, check):
-    """How far each weight moved. With `check`, a tap, only LoRA trains, inside checkpoints that hide it."""
+    """How far each weight moved. With `check`, a tap, only LoRA trains, inside checkpoints that hide it.
+
+    If it is a kind of checkpointing instead, D-VQA runs too.
+    """
+    kind, check = (check, "") if check in ("none", "reentrant") else ("offloaded" if check else None, check)
     model, processor = chat.smolvlm()
     options = {"max_steps": 2, "optim": "adamw_torch", "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
     options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": config == "bf16"}
@@ -97,10 +109,14 @@ def train(folder, config, checkpoint, check):
     data = chat.dataset("messages").select([0, 1, 2, 3, 3, 2, 1, 0])
     adapter = lora()
     if check:
-        adapter.modules_to_save, options["gradient_checkpointing"] = None, False
+        adapter.modules_to_save = None
+    if kind:
+        options["gradient_checkpointing"] = False
     trainer = sft(model, processor, folder, data, adapter, **options)
-    enable_checkpointing(trainer.model, "offloaded" if check else "none")
+    enable_checkpointing(trainer.model, kind or "none")
     handle = cibext.attach(trainer, beta=0.01, hidden_dim=16, tap=check or None)
+    if kind and not check:
+        add_sample_loss(trainer, tau=0, sample_weight=1e3)
     if config == "loss scale":  # DeepSpeed has no float16 on this CPU, so the scale is set by hand
         trainer.add_callback(
             Call(on_step_begin=lambda step: trainer.deepspeed.optimizer.override_loss_scale(64.0**step))

@@ -72,6 +72,7 @@ def test_cib_and_d_vqa_give_the_terms_of_one_device(family, monkeypatch):
     launch = cibext.ops.fitting.launch
     monkeypatch.setattr(cibext.ops.fitting, "launch", lambda name, values, device: launch(name, values, HOME))
     monkeypatch.setattr(cibext.ops.fitting, "_plans", {})
+    monkeypatch.setattr(cibext.ops._trial, "is_due", lambda device: False)
 
     def terms(split):
         (model, batch), gpus = build(family), TwoGpus()

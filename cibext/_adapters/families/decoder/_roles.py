@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .... import _deferred_reads, _torch, ops
 from ...._stateful import Stateful
@@ -56,7 +57,9 @@ class RoleFinder(Stateful):
         ids, given, labels = batch.get("input_ids"), batch.get("question_mask"), batch.get("labels")
         if ids is None:
             raise ValueError("A decoder VLM needs input_ids, not inputs_embeds: the ids say where the image is.")
-        shifted = batch.get("shift_labels") if labels is None else None
+        shifted, kept = batch.get("shift_labels") if labels is None else None, batch.get("logits_to_keep")
+        if labels is not None and isinstance(kept, int) and labels.shape[1] == kept < ids.shape[1]:
+            labels = pad(labels, (ids.shape[1] - kept, 0), value=IGNORED)
         for name, x in (("question_mask", given), ("labels", labels), ("shift_labels", shifted)):
             if x is not None and x.shape != ids.shape:
                 raise ValueError(f"{name} is {list(x.shape)}, but input_ids is {list(ids.shape)}.")

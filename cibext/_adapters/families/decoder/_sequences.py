@@ -4,6 +4,7 @@ A new row takes its prompt from one row, its image from another, and keeps its a
 this way is refused, because the models check only the total of placeholders.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -128,11 +129,13 @@ class SequencePairing(Pairing):
             if (row := next(told)) < len(own):
                 raise refusal(f"row {row} {fault}")
         for key in counts:
-            if next(told) != (length := self._images.length(key)):
-                raise refusal(f"'{key}' has {length} images for {len(own)} rows, and they do not fit the placeholders")
-        answer_length, plans = next(told), []
+            if next(told) != (found := self._images.length(key)):
+                raise refusal(f"'{key}' has {found} images for {len(own)} rows, and they do not fit the placeholders")
+        # A batch is padded to a multiple so that few shapes occur. The new rows bring no other.
+        answer_length, plans, length = next(told), [], self._runs.shape[1]
         for (image, question), (source, real) in zip(givers, layouts, strict=True):
             width, placeholders, totals = next(told), next(told), {key: next(told) for key in counts}
+            width = max(width + -width % math.gcd(length, 256), length)
             plans.append(
                 _Plan(image, question, source[:, :width], real[:, :width], answer_length, placeholders, totals)
             )
