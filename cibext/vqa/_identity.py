@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cibext.vqa._data.records import Question, picture_name
+from cibext.vqa._data.records import Question, image_name
 
 # What decides a model's output beside its weights. Loading a hub model fetches all of these.
 MODEL_FILES = re.compile(
@@ -37,7 +37,7 @@ def of_file(path: Path) -> str:
 
 def of_questions(questions: Sequence[Question]) -> str:
     """Of their words, answers and image names."""
-    return digest(repr((picture_name(q), q.text, q.answers, q.soft_scores)).encode() for q in questions)
+    return digest(repr((image_name(q), q.text, q.answers, q.soft_scores)).encode() for q in questions)
 
 
 def of_weights(source: str) -> str:

@@ -129,14 +129,14 @@ class Scenes:
         from PIL import Image, ImageDraw
 
         side = 4 * size  # drawn large and reduced, for smooth edges
-        picture = Image.new("RGB", (side, side), (245, 245, 245))
-        pen = ImageDraw.Draw(picture)
+        image = Image.new("RGB", (side, side), (245, 245, 245))
+        pen = ImageDraw.Draw(image)
         for (color, shape, _, dots), box in zip(self.objects[scene], (self.boxes[scene] * side).tolist(), strict=True):
             x, y, radius = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2, (box[2] - box[0]) / 2
             pen.polygon(_outline(x, y, radius, *_OUTLINES[shape]), fill=_RGB[color])
             for centre in _outline(x, y, 0.24 * radius if int(dots) > 1 else 0, int(dots)):
                 pen.polygon(_outline(*centre, 0.12 * radius, 16), fill="white")
-        return picture.reduce(4)
+        return image.reduce(4)
 
 
 def generate(

@@ -244,7 +244,7 @@ def test_the_command_agrees_with_predict_and_shows_models_side_by_side(toy, trai
     assert "probes" in json.loads(said.splitlines()[0]) and not Page(tmp_path / "bare.html").having("img")
 
 
-def test_pictures_inside_a_table_survive_a_split_and_reach_the_audit(folder, cli, tmp_path):
+def test_images_inside_a_table_survive_a_split_and_reach_the_audit(folder, cli, tmp_path):
     rows = [
         {"image": {"bytes": (folder / q.image_id).read_bytes(), "path": None}, "question": TEXT, "answer": q.answers[0]}
         for q in questions()
@@ -300,7 +300,7 @@ def check_report(page):
     assert all(set(image) == {"src", "alt"} and image["src"].startswith("data:") for image in page.having("img"))
 
 
-def test_the_report_holds_its_pictures_and_text_stays_text(report):
+def test_the_report_holds_its_images_and_text_stays_text(report):
     check_report(page := Page(report))
     clean, dull = (Image.open(io.BytesIO(base64.b64decode(i["src"].partition(",")[2]))) for i in page.having("img")[:2])
     assert clean.getpixel((99, 99))[0] > 190 and dull.getpixel((99, 99))[0] < 130

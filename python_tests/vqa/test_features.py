@@ -150,7 +150,7 @@ def test_h5_layouts(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["resnet", "vit"])
-def test_grid_cells_and_their_boxes_cover_the_same_part_of_the_picture(tmp_path, kind):
+def test_grid_cells_and_their_boxes_cover_the_same_part_of_the_image(tmp_path, kind):
     import transformers as hf
 
     torch.manual_seed(0)

@@ -21,7 +21,9 @@ from cibext.cli import main
 from cibext.vqa._audit import plots
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._families import GENERATORS
-from cibext.vqa._training import generative, prompts, runs, tower, vlm
+from cibext.vqa._training import runs
+from cibext.vqa._training.generative import job as generative
+from cibext.vqa._training.generative import prompts, tower, vlm
 
 from ..backbones import chat
 from ..backbones import families as f
@@ -102,7 +104,7 @@ def test_earlier_models_are_freed_before_another_goes_to_an_accelerator(toy, bas
 
 
 @pytest.mark.parametrize(("name", "lora"), [("smolvlm", "--no-lora"), ("blip", "--no-lora")])
-def test_it_learns_answers_that_need_the_picture_and_is_scored_as_generated_text(toy, bases, tmp_path, cli, name, lora):
+def test_it_learns_answers_that_need_the_image_and_is_scored_as_generated_text(toy, bases, tmp_path, cli, name, lora):
     log = train(
         toy, bases / name, tmp_path / "run", lora, "--epochs", 25, "--validation", "test", "--validate-steps", 25
     )
@@ -178,7 +180,7 @@ def test_attach_chooses_what_is_left_out_and_the_run_says_what(toy, bases, tmp_p
     assert drawn == [(expected["beta"], 50)]
 
 
-def test_stored_encodings_change_no_weight_and_the_tower_runs_once_a_picture(toy, bases, tmp_path, monkeypatch):
+def test_stored_encodings_change_no_weight_and_the_tower_runs_once_an_image(toy, bases, tmp_path, monkeypatch):
     passes = stop_at(monkeypatch, hf.models.idefics3.modeling_idefics3.Idefics3VisionAttention, "forward", None)
     train(toy, bases / "smolvlm", tmp_path / "stored", "--dvqa", "--tau", 0)
     assert len(passes) == 9 + 2  # beside the pass that finds the tower, and the check
@@ -331,8 +333,9 @@ import json, sys, time
 from datetime import timedelta
 import torch.distributed as dist
 from cibext.cli import main
-from cibext.vqa._training import images, prompts
-from cibext.vqa._training.generative import GenerativeJob
+from cibext.vqa._training import images
+from cibext.vqa._training.generative import prompts
+from cibext.vqa._training.generative.job import GenerativeJob
 
 def late(owner, name):  # the main process takes longer than the default group allows, which stands for NCCL's
     original = getattr(owner, name)

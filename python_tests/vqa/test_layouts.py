@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from cibext.vqa import open_features, read_predictions, read_questions, score
-from cibext.vqa._data.records import picture_name
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._data.records import image_name
+from cibext.vqa._features.image_files import ImageFiles
 
 from .conftest import CONFIGS, save_network
 from .files import answered, asked, write
@@ -146,7 +146,7 @@ def data_set(*colors):
 
 
 @pytest.mark.parametrize("kind", ["saved", "hub", "files"])
-def test_data_sets_with_their_pictures_inside(tmp_path, kind):
+def test_data_sets_with_their_images_inside(tmp_path, kind):
     parts = datasets.DatasetDict(train=data_set("red", "lime", "red"), test=data_set("blue"))
     if kind == "saved":
         parts.save_to_disk(tmp_path / "set")
@@ -160,12 +160,12 @@ def test_data_sets_with_their_pictures_inside(tmp_path, kind):
         ("train", "red"),
         ("test", "blue"),
     ]
-    pictures = Pictures([], found, tmp_path)
-    colors = [pictures.read(p).getpixel((0, 0)) for p in pictures._index.locate(list(map(picture_name, found)))]
+    pictures = ImageFiles([], found, tmp_path)
+    colors = [pictures.read(p).getpixel((0, 0)) for p in pictures._index.locate(list(map(image_name, found)))]
     assert colors == [(255, 0, 0), (0, 255, 0), (255, 0, 0), (0, 0, 255)] and found[0].image_id == found[2].image_id
 
 
-def test_training_on_embedded_pictures(tmp_path, cli):
+def test_training_on_embedded_images(tmp_path, cli):
     data_set("red", "blue").to_parquet(tmp_path / "a.parquet")
     data, run, results = ["--annotations", tmp_path / "a.parquet"], tmp_path / "run", tmp_path / "p.parquet"
     model = ["--backbone", "vilt", "--config", write(tmp_path / "c.json", CONFIGS["vilt"] | {"initializer_range": 0.2})]
@@ -174,7 +174,7 @@ def test_training_on_embedded_pictures(tmp_path, cli):
     assert "accuracy  100.00" in cli("score", *data, "--predictions", results)
 
 
-def test_features_of_embedded_pictures_serve_no_others_of_the_same_name(toy, tmp_path, cli):
+def test_features_of_embedded_images_serve_no_others_of_the_same_name(toy, tmp_path, cli):
     for color in "red", "blue":
         data_set(color).to_parquet(tmp_path / f"{color}.parquet")
     red, blue = (["--annotations", tmp_path / f"{color}.parquet"] for color in ("red", "blue"))
@@ -184,7 +184,7 @@ def test_features_of_embedded_pictures_serve_no_others_of_the_same_name(toy, tmp
     assert len(open_features(tmp_path / "store")["0.png"].boxes) == 36
 
 
-def test_an_image_folder_names_its_pictures_from_its_root(tmp_path):
+def test_an_image_folder_names_its_images_from_its_root(tmp_path):
     for split in "train", "test":
         (tmp_path / split).mkdir()
         Image.new("RGB", (2, 2)).save(tmp_path / split / "0.png")
@@ -206,6 +206,6 @@ def test_a_hub_name_loads_through_datasets(tmp_path, monkeypatch):
     for name in "someone/colors", "someone/colors:default":
         found = read_questions(name)
         assert sorted((q.split, *q.answers) for q in found) == [("test", "blue"), ("train", "lime"), ("train", "red")]
-        assert Pictures([], found, tmp_path).read(0).mode == "RGB"
+        assert ImageFiles([], found, tmp_path).read(0).mode == "RGB"
     with pytest.raises(ValueError, match="someone/other is no data set that loads from disk or from the hub"):
         read_questions("someone/other")

@@ -17,7 +17,7 @@ from cibext.vqa._audit import drawing, plots, tsne
 from cibext.vqa._commands import demo
 from cibext.vqa._config import Loading
 from cibext.vqa._families import CLASSIFIERS, Classifier, Padded
-from cibext.vqa._training.predict import Predictor
+from cibext.vqa._training.classifier.predict import Predictor
 
 from .files import write
 

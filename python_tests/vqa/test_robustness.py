@@ -14,9 +14,10 @@ from torch.testing import assert_close
 from cibext import consistency_loss
 from cibext.vqa._config import Settings
 from cibext.vqa._data.records import Question
-from cibext.vqa._training import consistency, priors, prompts
+from cibext.vqa._training import consistency, priors
 from cibext.vqa._training.augment import Augmenter
-from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training.classifier.batches import Batcher
+from cibext.vqa._training.generative import prompts
 from cibext.vqa._training.trainer import RunTrainer
 
 from ..backbones import chat

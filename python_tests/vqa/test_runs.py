@@ -157,7 +157,7 @@ def test_the_first_releases_runs_predict_and_resume(released, cli, name):
     assert load(f"{name}-stopped/run.json")["version"] == 1 and "inputs" in load(f"{name}-stopped/run.json")
 
 
-def test_a_first_release_run_notices_other_pictures_and_a_newer_run_is_refused(released, cli):
+def test_a_first_release_run_notices_other_images_and_a_newer_run_is_refused(released, cli):
     Image.new("RGB", (8, 8)).save("images/0.png")
     assert "the images differ" in cli(*make_version_1.training("pictures", "pictures-stopped"), status=2)
     write(Path("boxes/run.json"), load("boxes/run.json") | {"version": runs.FORMAT.version + 1})
@@ -170,7 +170,7 @@ def test_a_setting_added_later_resumes_old_runs_at_its_default_only(released, cl
     assert "typos was 0.0, now 0.5" in cli(*make_version_1.training("boxes", "boxes"), "--typos", 0.5, status=2)
 
 
-def test_pictures_and_their_network_are_known_by_content(toy, tmp_path, monkeypatch, cli):
+def test_images_and_their_network_are_known_by_content(toy, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     Path("images").mkdir()
     for i in range(12):
@@ -205,7 +205,7 @@ def test_pictures_and_their_network_are_known_by_content(toy, tmp_path, monkeypa
     assert "trained on features of" in cli(*predict, "--images", "images", status=2)
 
 
-def test_a_damaged_picture_stops_a_run_before_it_begins(toy, tmp_path, cli):
+def test_a_damaged_image_stops_a_run_before_it_begins(toy, tmp_path, cli):
     shutil.copytree(toy.folder / "images", tmp_path / "images")
     (tmp_path / "images" / "8.png").write_text("cut short")
     words = toy.train_arguments(tmp_path / "run", backbone="vilt")

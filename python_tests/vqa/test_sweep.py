@@ -15,7 +15,7 @@ from cibext.vqa import open_features
 from cibext.vqa._audit import choice
 from cibext.vqa._commands import flags, sweep
 from cibext.vqa._features.store import write_store
-from cibext.vqa._training import answering, vlm
+from cibext.vqa._training import answering, kinds
 
 from .files import write
 
@@ -23,7 +23,7 @@ from .files import write
 @pytest.fixture
 def settings(monkeypatch):
     def candidates(line, generative=False):
-        monkeypatch.setattr(vlm, "kind_of", lambda *_: "generative" if generative else "regions")
+        monkeypatch.setattr(kinds, "kind_of", lambda *_: "generative" if generative else "regions")
         return flags.parse(sweep.Sweep, ["--output", "out", *shlex.split(line)], "sweep").candidates()
 
     return candidates

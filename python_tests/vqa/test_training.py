@@ -17,8 +17,9 @@ from cibext.dvqa import DVQA
 from cibext.vqa import read_questions
 from cibext.vqa._config import Loading
 from cibext.vqa._families import CLASSIFIERS, Padded
-from cibext.vqa._training import classifier, driver, trainer
-from cibext.vqa._training.predict import Predictor
+from cibext.vqa._training import driver, trainer
+from cibext.vqa._training.classifier import job as classifier
+from cibext.vqa._training.classifier.predict import Predictor
 
 from .conftest import CONFIGS, ONE_LAYER
 from .files import asked, write

@@ -142,7 +142,7 @@ def test_corruptions_have_their_rates_and_scales():
     changed = [old for old, new in zip(words, typed, strict=True) if old != new]
     assert set(changed) == {"what", "colour", "Sky?"} and len(changed) == pytest.approx(600, abs=60)
     grey = Image.new("RGB", (64, 64), (128, 128, 128))
-    assert np.asarray(corruptions.noisy_picture(grey, 0.1, rng)).std() == pytest.approx(25.5, rel=0.05)
+    assert np.asarray(corruptions.noisy_image(grey, 0.1, rng)).std() == pytest.approx(25.5, rel=0.05)
     features = 7 * rng.standard_normal((64, 64), np.float32)
     assert (corruptions.noisy_features(features, 0.5, rng) - features).std() == pytest.approx(3.5, rel=0.05)
 

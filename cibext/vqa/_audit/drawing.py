@@ -1,4 +1,4 @@
-"""What the pictures share: labels, colours, panels and legends."""
+"""What the plots share: labels, colours, panels and legends."""
 
 import math
 import textwrap

@@ -54,7 +54,7 @@ def audit(
     from cibext.vqa._audit import measures
     from cibext.vqa._audit.probes import make
     from cibext.vqa._audit.report import write_report
-    from cibext.vqa._features.pictures import Pictures
+    from cibext.vqa._features.image_files import ImageFiles
     from cibext.vqa._training.images import Images
 
     if not questions:
@@ -70,7 +70,7 @@ def audit(
         shown = Images(measures.flatten(asked), loading, scratch, regions=True)
         source = shown.source
         for question, position in zip(progress(shown.questions, "answering"), shown.positions, strict=True):
-            image = source.read(position).convert("RGB") if isinstance(source, Pictures) else source._read(position)
+            image = source.read(position).convert("RGB") if isinstance(source, ImageFiles) else source._read(position)
             if not isinstance(answer := model(image, question.text or ""), str):
                 kind, which = type(answer).__name__, some([question.question_id])
                 raise TypeError(f"the model must return text, and gave {kind} for question {which}")

@@ -1,4 +1,4 @@
-"""The papers' pictures. Each function draws from plain values and returns a matplotlib figure."""
+"""The papers' plots. Each function draws from plain values and returns a matplotlib figure."""
 
 import math
 import statistics
@@ -24,10 +24,10 @@ _RANKS = {"largest": "magenta", "second largest": "limegreen"}
 
 
 class Attended(NamedTuple):
-    picture: Image
+    image: Image
     question: str
     answer: str
-    boxes: np.ndarray  # [K, 4], fractions of the picture
+    boxes: np.ndarray  # [K, 4], fractions of the image
     weights: Sequence[float]  # [K]
     truth: Sequence[str] = ()  # the true answers, where the data has them
 
@@ -95,7 +95,7 @@ def attended_regions(rows: Mapping[str, Sequence[Attended]], meaning: str, *, le
     figure, panels = grid(columns * len(rows), columns, (2.5, 3.4))
     for i, (name, item) in enumerate((name, item) for name, items in rows.items() for item in items):
         panel, weights = panels[i], np.array(item.weights[: len(item.boxes)])
-        panel.imshow(item.picture.convert("RGB"), extent=(0, 1, 1, 0), aspect=item.picture.height / item.picture.width)
+        panel.imshow(item.image.convert("RGB"), extent=(0, 1, 1, 0), aspect=item.image.height / item.image.width)
         top = [k for k in np.argsort(-weights, kind="stable")[:2] if weights[k] > least * weights.max()]
         for rank, (region, color) in reversed(list(enumerate(zip(top, _RANKS.values(), strict=False)))):
             _mark(panel, item.boxes[region], weights[region], color, above=rank == 0)
@@ -113,7 +113,7 @@ def attended_regions(rows: Mapping[str, Sequence[Attended]], meaning: str, *, le
 
 
 def _mark(panel: Any, box: np.ndarray, weight: float, color: str, *, above: bool) -> None:
-    """The weight goes beside the box's top or bottom edge, and inside the box where the picture ends there."""
+    """The weight goes beside the box's top or bottom edge, and inside the box where the image ends there."""
     x1, y1, x2, y2 = box
     panel.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, edgecolor=color, linewidth=2.5 if above else 2))
     upwards = y1 > 0.1 if above else y2 > 0.9

@@ -95,6 +95,6 @@ def _with_other_images(questions: Sequence[Question], seed: int) -> list[Questio
     ring = sorted(shown, key=partial(key, "audit", seed))
     others = {scene: shown[other] for scene, other in zip(ring, ring[1:] + ring[:1], strict=True)}
     return [
-        replace(question, image_id=others[scene].image_id, _picture=others[scene]._picture)
+        replace(question, image_id=others[scene].image_id, _embedded=others[scene]._embedded)
         for question, scene in zip(questions, scenes, strict=True)
     ]

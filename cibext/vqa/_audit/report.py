@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from cibext.vqa._audit import wording
 from cibext.vqa._audit.measures import Outcome
 from cibext.vqa._data.names import scene_of
-from cibext.vqa._data.records import Change, Question, picture_name
+from cibext.vqa._data.records import Change, Question, image_name
 from cibext.vqa._features.changed import CORRUPTIONS, with_changes
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._files import scratch_folder, whole
 from cibext.vqa._messages import printable
 from cibext.vqa._training.targets import best_answer
@@ -28,9 +28,9 @@ _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 def write_report(
     path: Path, results: Mapping[str, wording.Result], outcomes: Mapping[str, Outcome], folders: Sequence[Path]
 ) -> None:
-    """Pictures come from `folders` or the questions' own file. A flip whose picture is in neither is shown without."""
+    """Images come from `folders` or the questions' own file. A flip whose image is in neither is shown without."""
     worst = {name: _worst_flips(outcome) for name, outcome in outcomes.items()}
-    uris = _pictures([shot["question"] for flips in worst.values() for flip in flips for shot in flip], folders)
+    uris = _data_uris([shot["question"] for flips in worst.values() for flip in flips for shot in flip], folders)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -46,7 +46,7 @@ def write_report(
         charted=charted,
         ticks=[t for t in MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(min(drawn), max(drawn)) if 0 <= t <= 100],
         worst=worst,
-        picture=lambda question: uris.get(_view(question)),
+        image_of=lambda question: uris.get(_view(question)),
         truth=best_answer,
         colors=_COLORS,
         wording=wording,
@@ -78,21 +78,21 @@ def _worst_flips(outcome: Outcome) -> list[list[dict[str, Any]]]:
 
 def _view(question: Question) -> tuple[int | str, Change | None]:
     change = question._change
-    return picture_name(question), change if change and change.name in CORRUPTIONS else None
+    return image_name(question), change if change and change.name in CORRUPTIONS else None
 
 
-def _pictures(questions: Sequence[Question], folders: Sequence[Path]) -> dict[object, str]:
+def _data_uris(questions: Sequence[Question], folders: Sequence[Path]) -> dict[object, str]:
     uris: dict[object, str] = {}
     if not folders:
-        questions = [question for question in questions if question._picture]
+        questions = [question for question in questions if question._embedded]
     with scratch_folder() as scratch:
-        source = Pictures(folders, questions, scratch)
-        views = {_view(q): q for q in questions if source._index.find(picture_name(q)) is not None}
+        source = ImageFiles(folders, questions, scratch)
+        views = {_view(q): q for q in questions if source._index.find(image_name(q)) is not None}
         changed, renamed = with_changes(source, [replace(q, _change=view[1]) for view, q in views.items()])
-        assert isinstance(changed, Pictures)
+        assert isinstance(changed, ImageFiles)
         for view, position in zip(views, changed._index.of(renamed), strict=True):
-            picture = changed.read(position).convert("RGB")
-            picture.thumbnail((_SIDE, _SIDE))
-            picture.save(file := io.BytesIO(), "JPEG", quality=85)
+            image = changed.read(position).convert("RGB")
+            image.thumbnail((_SIDE, _SIDE))
+            image.save(file := io.BytesIO(), "JPEG", quality=85)
             uris[view] = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
     return uris

@@ -8,10 +8,10 @@ from typing import Any
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from cibext.vqa._data.arrow import picture_bytes
+from cibext.vqa._data.arrow import image_bytes
 from cibext.vqa._data.names import scene_of
 from cibext.vqa._data.questions import read_questions
-from cibext.vqa._data.records import Question, check_answered, fold, picture_name, type_key
+from cibext.vqa._data.records import Question, check_answered, fold, image_name, type_key
 from cibext.vqa._data.writing import FORMULA, PARQUET, dump_rows
 from cibext.vqa._files import whole
 from cibext.vqa._identity import digest, key
@@ -59,7 +59,7 @@ def hold_out(questions: Sequence[Question], share: float, *, by_name: bool = Fal
 
     `by_name` takes every image for a scene of its own, as runs did up to version 2.
     """
-    names = [str(picture_name(question)) for question in questions]
+    names = [str(image_name(question)) for question in questions]
     scenes = names if by_name else _scenes(questions)
     name_of = dict(sorted(zip(scenes, names, strict=True), reverse=True))
     if len(order := sorted(name_of, key=lambda scene: digest([name_of[scene].encode()]))) < 2:
@@ -99,10 +99,10 @@ def _with_changed_priors(questions: list[Question], scenes: list[str], keep: flo
 
 def write_questions(path: Path, questions: Sequence[Question]) -> None:
     """As one table, which is read back first: no format holds every layout."""
-    embedded = {q._picture for q in questions if q._picture}
+    embedded = {q._embedded for q in questions if q._embedded}
     if embedded and path.suffix.lower() not in PARQUET:
         raise SettingError("the data holds its own images", "end {output} in .parquet")
-    content = {picture.digest: data for picture, data in picture_bytes(embedded)}
+    content = {image.digest: data for image, data in image_bytes(embedded)}
     several = any(len(q.answers) > 1 and q.benchmark != "vqa-med" for q in questions)
     rows = [_row(question, content, several) for question in questions]
     filled = [name for name in rows[0] if any(row[name] is not None for row in rows)]
@@ -116,8 +116,8 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
                 raise SettingError(fault, "end {output} in .jsonl")
 
 
-def _row(q: Question, pictures: Mapping[str, bytes], several: bool) -> dict[str, Any]:
-    image = {"bytes": pictures[q._picture.digest], "path": str(q.image_id)} if q._picture else q.image_id
+def _row(q: Question, content: Mapping[str, bytes], several: bool) -> dict[str, Any]:
+    image = {"bytes": content[q._embedded.digest], "path": str(q.image_id)} if q._embedded else q.image_id
     row: dict[str, Any] = {"question_id": q.question_id, "image": image, "question": q.text}
     if several:
         row["answers"] = list(q.answers) or None

@@ -27,8 +27,9 @@ from cibext.vqa._files import claimed, scratch_folder, write_json
 from cibext.vqa._formats import Format
 from cibext.vqa._messages import SettingError, say
 from cibext.vqa._scoring.accuracy import choose_metric
-from cibext.vqa._training import driver, generate
+from cibext.vqa._training import driver
 from cibext.vqa._training.answering import Model
+from cibext.vqa._training.generative import generate
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import OWN_NAMES
 

@@ -32,7 +32,7 @@ class Audit(Probing, Answering, Data):
     def run(self) -> None:
         from cibext.vqa._audit import intervals, measures, probes, wording
         from cibext.vqa._audit.report import write_report
-        from cibext.vqa._features.pictures import Pictures
+        from cibext.vqa._features.image_files import ImageFiles
         from cibext.vqa._training.answering import Model
 
         one_process()
@@ -45,7 +45,7 @@ class Audit(Probing, Answering, Data):
         outcomes = {}
         with scratch_folder() as scratch:
             if self.report and self.images:
-                Pictures(self.images, (), scratch)  # a mistyped folder fails now
+                ImageFiles(self.images, (), scratch)  # a mistyped folder fails now
             settings = replace(self, shared=scratch if len(self.model) > 1 else None)
             models = {name: Model(source, settings, given) for name, source in named(self.model).items()}
             # A setting may be for one of the models only. The report shows images.

@@ -17,7 +17,7 @@ from cibext.vqa._files import scratch_folder, writing
 from cibext.vqa._scoring.metrics import score
 
 _SCENES = {"train": 3000, "test": 250}
-_PICTURES = 20
+_DRAWN = 20
 _CONFIG = {
     **{"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "max_position_embeddings": 32},
     **{"l_layers": 1, "r_layers": 0, "x_layers": 2, "initializer_range": 0.08},
@@ -64,10 +64,10 @@ class Demo(Config):
 
 
 def _write_data(folder: Path) -> None:
-    """questions.jsonl, config.json, a feature store, and pictures of the first test scenes."""
+    """questions.jsonl, config.json, a feature store, and images of the first test scenes."""
     parts = {part: shapes.generate(count, part=part) for part, count in _SCENES.items()}
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    for row, image_id in enumerate(parts["test"].image_ids[:_PICTURES]):
+    for row, image_id in enumerate(parts["test"].image_ids[:_DRAWN]):
         parts["test"].draw(row).save(folder / "images" / f"{image_id}.png")
     rows = [
         {"id": q.question_id, "image": q.image_id, "question": q.text, "answer": q.answer}

@@ -35,12 +35,12 @@ class Extract(Grid, Data):
 
     def run(self) -> str:
         from cibext.vqa._features.grid import GridNetwork
-        from cibext.vqa._features.pictures import Pictures
+        from cibext.vqa._features.image_files import ImageFiles
 
         check_unowned(self.output)
         questions = read_split(self, "all")[0] if self.chosen(Data) or not self.images else []
         with scratch_folder() as scratch:
-            pictures = Pictures(self.images, questions, scratch)
-            wanted = sorted(set(pictures._index.of(questions))) or range(len(pictures._paths))
-            count = GridNetwork(self.network or NETWORK, self.grid or GRID).extract(pictures, wanted, self.output)
+            images = ImageFiles(self.images, questions, scratch)
+            wanted = sorted(set(images._index.of(questions))) or range(len(images._paths))
+            count = GridNetwork(self.network or NETWORK, self.grid or GRID).extract(images, wanted, self.output)
         return f"{count:,} images in {self.output}"

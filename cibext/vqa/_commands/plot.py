@@ -9,7 +9,7 @@ from cibext.vqa._commands.outputs import check_outputs
 from cibext.vqa._commands.reading import named, read_split, read_training
 from cibext.vqa._config import Config, Data, Loading, Whole, required, setting
 from cibext.vqa._data.predictions import read_predictions
-from cibext.vqa._data.records import Question, fold, picture_name, type_key
+from cibext.vqa._data.records import Question, fold, image_name, type_key
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._files import scratch_folder, whole
 from cibext.vqa._messages import some
@@ -86,9 +86,9 @@ class Attention(Loading, Data, _OfRuns):
     )
 
     def draw(self, plots: Any, scratch: Path) -> Any:
-        from cibext.vqa._features.pictures import Pictures
-        from cibext.vqa._training.predict import Predictor
-        from cibext.vqa._training.vlm import kind_of
+        from cibext.vqa._features.image_files import ImageFiles
+        from cibext.vqa._training.classifier.predict import Predictor
+        from cibext.vqa._training.kinds import kind_of
 
         questions = read_split(self, "all" if self.ids else "test")[0]
         if absent := set(self.ids) - {str(question.question_id) for question in questions}:
@@ -96,16 +96,16 @@ class Attention(Loading, Data, _OfRuns):
         questions = [q for id_ in self.ids[:13] for q in questions if str(q.question_id) == id_] or questions[:4]
         if len(questions) > 12:
             raise ValueError(f"--ids names {max(len(questions), len(self.ids))} questions; a plot holds 12")
-        folder, rows, removal = Pictures(self.images, questions, scratch), {}, self.weights == "removal"
-        pictures = list(map(folder.read, folder._index.of(questions)))
+        folder, rows, removal = ImageFiles(self.images, questions, scratch), {}, self.weights == "removal"
+        images = list(map(folder.read, folder._index.of(questions)))
         for name, run in named(self.model).items():
             if kind_of(str(run)) == "pixels":
                 raise ValueError(f"{run} reads pixels, so it has no regions to draw")
             predictor = Predictor(run, questions, self, scratch)
             weights, answers = predictor.dependence() if removal else predictor.attention(), predictor.answers()
-            boxes = [predictor.images[picture_name(question)].boxes for question in questions]
+            boxes = [predictor.images[image_name(question)].boxes for question in questions]
             texts, truths = [question.text for question in questions], map(_true_answers, questions)
-            rows[name] = list(map(plots.Attended, pictures, texts, answers, boxes, weights, truths))
+            rows[name] = list(map(plots.Attended, images, texts, answers, boxes, weights, truths))
         if removal:
             return plots.attended_regions(rows, "answer probability that moves when the region is left out", least=0.1)
         return plots.attended_regions(rows, "attention score")
@@ -120,15 +120,15 @@ class Tsne(Loading, Data, _OfRuns):
 
     def draw(self, plots: Any, scratch: Path) -> Any:
         from cibext.vqa._audit import tsne
-        from cibext.vqa._training import vlm
-        from cibext.vqa._training.predict import Predictor
+        from cibext.vqa._training import kinds
+        from cibext.vqa._training.classifier.predict import Predictor
 
         questions, groups = read_split(self, "test")[0], {}
         answers = _best_answers(questions)
         for title, positions in tsne.choose(answers, self.frequent, self.rare, self.points).items():
             points = {}
             for name, run in named(self.model).items():
-                self.for_model(vlm.kind_of(str(run))).check()
+                self.for_model(kinds.kind_of(str(run))).check()
                 predictor = Predictor(run, [questions[i] for i in positions], self, scratch)
                 points[name] = tsne.embed(predictor.joint_features().numpy())
             groups[title] = tsne.Group([answers[i] for i in positions], points)

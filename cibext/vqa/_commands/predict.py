@@ -31,9 +31,9 @@ class Predict(Answering, Data):
     )
 
     def run(self) -> str:
-        from cibext.vqa._training import generate
         from cibext.vqa._training.answering import Model
-        from cibext.vqa._training.predict import Predictor
+        from cibext.vqa._training.classifier.predict import Predictor
+        from cibext.vqa._training.generative import generate
 
         check_outputs(self, self.output, self.bias_weights)
         check_format(self.output)

@@ -35,7 +35,7 @@ class Sweep(Choosing, Settings):
 
     def candidates(self) -> dict[str, Candidate]:
         from cibext.vqa._audit.sweep import state_of
-        from cibext.vqa._training.vlm import kind_of
+        from cibext.vqa._training.kinds import kind_of
 
         if self.blind or (self.betas and "beta" in self.given):
             raise ValueError(

@@ -22,10 +22,10 @@ class Train(Settings):
     output: Path = required("the folder for the run: the model, its settings and its log")
 
     def run(self) -> str:
-        from cibext.vqa._training import driver, vlm
+        from cibext.vqa._training import driver, kinds
 
         check_unowned(self.output)
-        (settings := self.for_model(vlm.kind_of(self.model, self.backbone))).check()
+        (settings := self.for_model(kinds.kind_of(self.model, self.backbone))).check()
         questions, held_out = questions_of(self, read_all(self), older=RunFolder(self.output).version() < 3)
         if self.split is None and (questions[0].split or "").startswith("test"):
             warn(f"every question is of split {questions[0].split}, and all are trained on")

@@ -39,7 +39,7 @@ def files_of(path: Path) -> list[tuple[Path, str | None]]:
 
 
 def read_arrow(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Rows in which a picture is an `Embedded`, a class label is its name, and columns not `known` are None."""
+    """Rows in which an image is an `Embedded`, a class label is its name, and columns not `known` are None."""
     number = 0
     for batch in _batches(path):
         features = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
@@ -53,10 +53,10 @@ def read_arrow(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
             yield f"row {number}", dict(zip(columns, row, strict=True))
 
 
-def picture_bytes(pictures: Iterable[Embedded]) -> Iterator[tuple[Embedded, bytes]]:
-    """Each picture with its content, in one pass over each file."""
-    for (path, column), wanted in grouped(((p.file, p.column), p) for p in pictures).items():
-        rows = {picture.row: picture for picture in wanted}
+def image_bytes(images: Iterable[Embedded]) -> Iterator[tuple[Embedded, bytes]]:
+    """Each image with its content, in one pass over each file."""
+    for (path, column), wanted in grouped(((p.file, p.column), p) for p in images).items():
+        rows = {image.row: image for image in wanted}
         for row, cell in enumerate(cell for batch in _batches(path) for cell in batch[column]):
             if row in rows:
                 value = cell.as_py()

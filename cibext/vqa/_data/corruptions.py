@@ -1,4 +1,4 @@
-"""Small random changes to a question, a picture or its features."""
+"""Small random changes to a question, an image or its features."""
 
 import re
 import string
@@ -40,11 +40,11 @@ def add_typos(text: str, rate: float, rng: np.random.Generator) -> str:
     return " ".join(map(mistype, text.split()))
 
 
-def noisy_picture(picture: Image.Image, std: float, rng: np.random.Generator) -> Image.Image:
+def noisy_image(image: Image.Image, std: float, rng: np.random.Generator) -> Image.Image:
     """`std` is a fraction of white."""
-    values = np.asarray(picture)
+    values = np.asarray(image)
     noisy = (values + rng.normal(0, 255 * std, values.shape)).clip(0, 255)
-    return Image.fromarray(noisy.astype(np.float32) if picture.mode == "F" else noisy.round().astype(np.uint8))
+    return Image.fromarray(noisy.astype(np.float32) if image.mode == "F" else noisy.round().astype(np.uint8))
 
 
 def noisy_features(features: np.ndarray, std: float, rng: np.random.Generator) -> np.ndarray:

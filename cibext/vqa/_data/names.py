@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from cibext.vqa._data.records import Question, picture_name
+from cibext.vqa._data.records import Question, image_name
 from cibext.vqa._messages import some
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
@@ -24,7 +24,7 @@ class _Name(NamedTuple):
     folders: _Folders
     key: str  # without extension, COCO's prefix and leading zeros
     stem: str  # without extension
-    file: str  # for a COCO image, its key: the id alone says which picture it is
+    file: str  # for a COCO image, its key: the id alone says which image it is
 
 
 @lru_cache(maxsize=1 << 17)
@@ -48,8 +48,8 @@ def image_key(name: int | str) -> str:
 
 def scene_of(question: Question) -> str:
     """Equal for all questions that may be about one image, or about edits of it."""
-    if question._picture:
-        return question._picture.digest
+    if question._embedded:
+        return question._embedded.digest
     key = image_key(question.image_id) or f"question {question.question_id}"
     return image_key(key.partition("_")[0]) if question.perturbation == "edit" else key
 
@@ -92,7 +92,7 @@ class ImageIndex:
 
     def of(self, questions: Sequence[Question]) -> list[int]:
         """The position of each question's image."""
-        return self.locate(list(map(picture_name, questions)))
+        return self.locate(list(map(image_name, questions)))
 
     def locate(self, image_ids: Sequence[int | str]) -> list[int]:
         """The position of every image. Absent ones are an error, and so are two images that lead to one entry."""
@@ -151,7 +151,7 @@ class ImageIndex:
         return name.folders[: len(name.folders) - len(_parse(self.names[position]).folders)]
 
     def _refuse_namesake(self, name: str, path: Path) -> None:
-        """test/1.png is not train/1.png, if it lies next door and is another picture."""
+        """test/1.png is not train/1.png, if it lies next door and is another image."""
         for folder in Path(os.path.abspath(path)).parents:
             if os.path.isfile(other := folder / name.replace("\\", "/")):
                 if not filecmp.cmp(other, path, shallow=False):

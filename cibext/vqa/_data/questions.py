@@ -67,7 +67,7 @@ def read_questions(
         records = list((answered or asked).values())
         if answered and asked:
             records = _join(answered, asked, some(answer_files), some(question_files))
-        _name_pictures(records)
+        _name_images(records)
         name = _benchmark(records, benchmark, files)
         for fields in records:
             fields["benchmark"] = name
@@ -210,7 +210,7 @@ def _label(value: Any) -> str:
 
 
 def _image(row: Row, names: Sequence[str]) -> Row:
-    """An embedded picture is called by the row's other image column, or its file's name, or else its content."""
+    """An embedded image is called by the row's other image column, or its file's name, or else its content."""
     fields: Row = {}
     for name in names:
         value = first(row, (name,))
@@ -223,24 +223,24 @@ def _image(row: Row, names: Sequence[str]) -> Row:
         if isinstance(value, dict):  # `datasets` writes this to JSON
             value = value.get("path") or value
         if isinstance(value, Embedded):
-            fields.setdefault("_picture", value)
+            fields.setdefault("_embedded", value)
         elif value is not None:
             return fields | {"image_id": identifier(value, "image")}
     if not fields:
         raise SettingError(f"no image is named (fields: {some(row, 8)})", "name its column with {image_column}")
-    return fields | {"image_id": fields["_picture"].name or _by_content(fields["_picture"])}
+    return fields | {"image_id": fields["_embedded"].name or _by_content(fields["_embedded"])}
 
 
-def _by_content(picture: Embedded) -> str:
-    return f"picture-{picture.digest[:16]}"
+def _by_content(image: Embedded) -> str:
+    return f"picture-{image.digest[:16]}"
 
 
-def _name_pictures(records: list[Row]) -> None:
-    """Different pictures under one name, as when every split has its 0.jpg, are called by their content instead."""
-    for namesakes in grouped((fields["image_id"], fields) for fields in records if "_picture" in fields).values():
-        if len({fields["_picture"].digest for fields in namesakes}) > 1:
+def _name_images(records: list[Row]) -> None:
+    """Different images under one name, as when every split has its 0.jpg, are called by their content instead."""
+    for namesakes in grouped((fields["image_id"], fields) for fields in records if "_embedded" in fields).values():
+        if len({fields["_embedded"].digest for fields in namesakes}) > 1:
             for fields in namesakes:
-                fields["image_id"] = _by_content(fields["_picture"])
+                fields["image_id"] = _by_content(fields["_embedded"])
 
 
 def _links(row: Row, id_: int | str | None, image: int | str) -> Row:

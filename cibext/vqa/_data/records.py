@@ -15,7 +15,7 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'\w+)?")  # Chinese and 
 
 
 class Embedded(NamedTuple):
-    """Where a table holds a picture's bytes."""
+    """Where a table holds an image's bytes."""
 
     digest: str
     name: str | None  # of the file that it was made from
@@ -73,7 +73,7 @@ class Question:
     benchmark: str = "custom"
     any_answer: bool = False
     numbered: bool = field(default=False, compare=False, repr=False)
-    _picture: Embedded | None = field(default=None, compare=False, repr=False)
+    _embedded: Embedded | None = field(default=None, compare=False, repr=False)
     _change: Change | None = field(default=None, compare=False, repr=False)
 
 
@@ -100,10 +100,10 @@ class Prediction:
     generated: bool = False
 
 
-def picture_name(question: Question) -> int | str:
+def image_name(question: Question) -> int | str:
     """The name to find an image by. An embedded one lies in a folder named for its content, as it were, so that the
     features of one file's 0.jpg are not taken for another's."""
-    return f"{question._picture.digest[:16]}/{question.image_id}" if question._picture else question.image_id
+    return f"{question._embedded.digest[:16]}/{question.image_id}" if question._embedded else question.image_id
 
 
 def grouped(pairs: Iterable[tuple[Any, T]]) -> dict[Any, list[T]]:
@@ -112,6 +112,12 @@ def grouped(pairs: Iterable[tuple[Any, T]]) -> dict[Any, list[T]]:
     for key, value in pairs:
         groups[key].append(value)
     return groups
+
+
+def numbered(names: Iterable[object]) -> list[int]:
+    """A number for each name, counting up from 0. Equal names get the same."""
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(name, len(numbers)) for name in names]
 
 
 def blinded(questions: Sequence[Question]) -> list[Question]:

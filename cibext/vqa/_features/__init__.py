@@ -1,1 +1,1 @@
-"""What a model sees of an image: pictures, stores and other containers of region features."""
+"""What a model sees of an image: its file, stores and other containers of region features."""

@@ -1,4 +1,4 @@
-"""Pictures or features as a probe shows them. Each entry is one image under one `Change`, made when it is read."""
+"""Images or features as a probe shows them. Each entry is one image under one `Change`, made when it is read."""
 
 import io
 import zlib
@@ -11,50 +11,50 @@ from PIL import Image, ImageEnhance, ImageFilter
 from cibext.vqa._data import corruptions
 from cibext.vqa._data.names import ImageIndex
 from cibext.vqa._data.records import BLANK, Change, Question
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._features.regions import Regions, origin_of
 from cibext.vqa._features.sources import Features
 from cibext.vqa._identity import digest
 
-_SIDE = 224  # of the grey picture. Others are shrunk to twice this before noise or JPEG, which would average away
+_SIDE = 224  # of the grey image. Others are shrunk to twice this before noise or JPEG, which would average away
 _BLANK_REGIONS = 10
 
 
-def _small(picture: Image.Image) -> Image.Image:
-    scale = min(1, 2 * _SIDE / min(picture.size))
-    return picture.resize((round(picture.width * scale), round(picture.height * scale)), Image.Resampling.BICUBIC)
+def _small(image: Image.Image) -> Image.Image:
+    scale = min(1, 2 * _SIDE / min(image.size))
+    return image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
 
 
-def _jpeg(picture: Image.Image, _: np.random.Generator) -> Image.Image:
-    _small(picture).save(file := io.BytesIO(), "JPEG", quality=15)
+def _jpeg(image: Image.Image, _: np.random.Generator) -> Image.Image:
+    _small(image).save(file := io.BytesIO(), "JPEG", quality=15)
     return Image.open(file).convert("RGB")
 
 
 CORRUPTIONS: dict[str, Callable[[Image.Image, np.random.Generator], Image.Image]] = {
-    "image_noise": lambda picture, rng: corruptions.noisy_picture(_small(picture), 0.08, rng),
-    "blur": lambda picture, _: picture.filter(ImageFilter.GaussianBlur(min(picture.size) / 150)),
+    "image_noise": lambda image, rng: corruptions.noisy_image(_small(image), 0.08, rng),
+    "blur": lambda image, _: image.filter(ImageFilter.GaussianBlur(min(image.size) / 150)),
     "jpeg": _jpeg,
-    "low_contrast": lambda picture, _: ImageEnhance.Contrast(picture).enhance(0.4),
+    "low_contrast": lambda image, _: ImageEnhance.Contrast(image).enhance(0.4),
 }
 FEATURE_NOISE = "feature_noise"
 
 
 def with_changes(
-    source: Features | Pictures, questions: Sequence[Question]
-) -> tuple[Features | Pictures, Sequence[Question]]:
+    source: Features | ImageFiles, questions: Sequence[Question]
+) -> tuple[Features | ImageFiles, Sequence[Question]]:
     """A source that holds what each question's `_change` asks for, and the questions under that source's names."""
     if not any(question._change for question in questions):
         return source, questions
     positions = source._index.of(questions)
     views = [(positions[0] if q._change == BLANK else p, q._change) for p, q in zip(positions, questions, strict=True)]
     numbers = {view: number for number, view in enumerate(dict.fromkeys(views))}
-    changed = (_Pictures if isinstance(source, Pictures) else _Features)(source, list(numbers))
+    changed = (_ImageFiles if isinstance(source, ImageFiles) else _Features)(source, list(numbers))
     pairs = zip(questions, views, strict=True)
-    return changed, [replace(q, image_id=str(numbers[view]), _picture=None, _change=None) for q, view in pairs]
+    return changed, [replace(q, image_id=str(numbers[view]), _embedded=None, _change=None) for q, view in pairs]
 
 
 class _Views:
-    def __init__(self, source: Features | Pictures, views: Sequence[tuple[int, Change | None]]) -> None:
+    def __init__(self, source: Features | ImageFiles, views: Sequence[tuple[int, Change | None]]) -> None:
         self._source, self._views = source, views
         self._index = ImageIndex([str(number) for number in range(len(views))], source._index.where)
         self._origins = source._origins if isinstance(source, Features) else []
@@ -68,15 +68,15 @@ class _Views:
         return np.random.default_rng([change.seed, zlib.crc32(self._source._digest(image).encode())])
 
 
-class _Pictures(_Views, Pictures):
-    _source: Pictures
+class _ImageFiles(_Views, ImageFiles):
+    _source: ImageFiles
 
     def read(self, position: int) -> Image.Image:
-        image, change = self._views[position]
+        at, change = self._views[position]
         if change == BLANK:
             return Image.new("RGB", (_SIDE, _SIDE), "grey")
-        picture = self._source.read(image)
-        return picture if change is None else CORRUPTIONS[change.name](picture.convert("RGB"), self._rng(image, change))
+        image = self._source.read(at)
+        return image if change is None else CORRUPTIONS[change.name](image.convert("RGB"), self._rng(at, change))
 
 
 class _Features(_Views, Features):

@@ -1,4 +1,4 @@
-"""Grid features, for pictures that have no region features."""
+"""Grid features, for images that have no region features."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, ImageProcessingMixin
 
-from cibext.vqa._features.pictures import Pictures, pixels
+from cibext.vqa._features.image_files import ImageFiles, pixels
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin, Regions, checked_regions, grid_boxes
 from cibext.vqa._features.store import write_store
@@ -36,19 +36,19 @@ class GridNetwork:
         parts = sorted(digest([value.numpy().tobytes()]) for value in (self._mean, self._std, *weights))
         self.origin = Origin(grid, network, digest(part.encode() for part in parts))
 
-    def extract(self, pictures: Pictures, positions: Sequence[int], output: Path) -> int:
-        """Stores the features of the pictures at `positions`."""
+    def extract(self, images: ImageFiles, positions: Sequence[int], output: Path) -> int:
+        """Stores the features of the images at `positions`."""
         say(f"extracting grid features of {len(positions):,} images")
         source = f"{self.origin.network}, {self._grid} x {self._grid}"
-        return write_store(output, self._regions(pictures, positions), source=source, origin=self.origin)
+        return write_store(output, self._regions(images, positions), source=source, origin=self.origin)
 
     @torch.no_grad()
-    def _regions(self, pictures: Pictures, positions: Sequence[int]) -> Iterator[tuple[str, Regions]]:
+    def _regions(self, images: ImageFiles, positions: Sequence[int]) -> Iterator[tuple[str, Regions]]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         model, boxes = self._model.to(device), grid_boxes(self._grid)
         for start in progress(range(0, len(positions), _BATCH), "grid features", unit="batch"):
             batch = positions[start : start + _BATCH]
-            values = np.stack([pixels(pictures.read(position), (_SIDE, _SIDE)) for position in batch])
+            values = np.stack([pixels(images.read(position), (_SIDE, _SIDE)) for position in batch])
             inputs = (torch.from_numpy(values).permute(0, 3, 1, 2) / 255 - self._mean) / self._std
             maps = model(pixel_values=inputs.to(device)).last_hidden_state
             if maps.ndim == 3:  # [B, class tokens + patches, dim]
@@ -56,4 +56,4 @@ class GridNetwork:
                 maps = maps[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
             cells = torch.nn.functional.adaptive_avg_pool2d(maps, self._grid).flatten(2).transpose(1, 2)
             for position, features in zip(batch, cells.cpu().numpy(), strict=True):
-                yield pictures._index.names[position], checked_regions(features, boxes)
+                yield images._index.names[position], checked_regions(features, boxes)

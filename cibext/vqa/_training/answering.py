@@ -6,15 +6,16 @@ from pathlib import Path
 from cibext.vqa._config import Answering
 from cibext.vqa._data.records import Question
 from cibext.vqa._files import scratch_folder
-from cibext.vqa._training import generate, vlm
-from cibext.vqa._training.predict import Predictor
+from cibext.vqa._training import kinds
+from cibext.vqa._training.classifier.predict import Predictor
+from cibext.vqa._training.generative import generate
 
 
 class Model:
     """The prior that it corrects is that of `training`, or else its own."""
 
     def __init__(self, source: Path, settings: Answering, training: Sequence[Question] = ()) -> None:
-        self.source, self.settings, self.training = source, settings.for_model(vlm.kind_of(str(source))), training
+        self.source, self.settings, self.training = source, settings.for_model(kinds.kind_of(str(source))), training
         self.generative = self.settings.kind == "generative"
         self.reads_pixels = self.settings.kind != "regions" or not settings.features
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cibext.vqa._config import Settings
-from cibext.vqa._data.corruptions import add_typos, drop_words, noisy_features, noisy_picture, on_first_line
+from cibext.vqa._data.corruptions import add_typos, drop_words, noisy_features, noisy_image, on_first_line
 from cibext.vqa._data.records import Question
 from cibext.vqa._messages import SettingError
 
@@ -45,7 +45,7 @@ class Augmenter:
         """An image, or an array of region features."""
         if draw is None or not self._settings.image_noise:
             return image
-        add = noisy_features if isinstance(image, np.ndarray) else noisy_picture
+        add = noisy_features if isinstance(image, np.ndarray) else noisy_image
         return add(image, self._settings.image_noise, self._rng(draw, 1))
 
     def pieces(self, tokens: list[int], question: str, draw: Draw, room: int) -> list[list[int]]:

@@ -15,8 +15,8 @@ from cibext.vqa._files import scratch_folder, writing
 from cibext.vqa._messages import SettingError, is_main, say, warn
 from cibext.vqa._scoring.accuracy import choose_metric
 from cibext.vqa._training import sharing
-from cibext.vqa._training.classifier import ClassifierJob
-from cibext.vqa._training.generative import GenerativeJob
+from cibext.vqa._training.classifier.job import ClassifierJob
+from cibext.vqa._training.generative.job import GenerativeJob
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import RunFolder
 from cibext.vqa._training.trainer import Job, training_arguments

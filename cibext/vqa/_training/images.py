@@ -8,7 +8,7 @@ from typing import Any
 from cibext.vqa._config import GRID, NETWORK, Loading
 from cibext.vqa._data.records import Question
 from cibext.vqa._features.changed import with_changes
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._features.regions import Origin, origin_of
 from cibext.vqa._features.sources import Features, one_origin
 from cibext.vqa._identity import digest, key
@@ -32,11 +32,11 @@ class Images:
         first_release: bool = False,
     ) -> None:
         self._loading, self._first_release, self._extracts = loading, first_release, regions and not loading.features
-        source: Features | Pictures
+        source: Features | ImageFiles
         if regions and loading.features:
             source = Features(loading.features, all_boxes=first_release)
-        elif loading.images or any(question._picture for question in questions):
-            source = Pictures(loading.images, questions, scratch, first_release=first_release)
+        elif loading.images or any(question._embedded for question in questions):
+            source = ImageFiles(loading.images, questions, scratch, first_release=first_release)
         elif regions:
             raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
         else:
@@ -48,7 +48,7 @@ class Images:
     @cached_property
     def origin(self) -> Origin | None:
         """Of the features; None for pixels."""
-        if isinstance(self.source, Pictures):
+        if isinstance(self.source, ImageFiles):
             return self._network.origin if self._extracts else None
         loading, where = self._loading, self.source._index.where
         if (stored := one_origin(self.source._origins, where)) is None:
@@ -80,7 +80,7 @@ class Images:
 
     def check_pixels(self) -> None:
         """Decodes what only training would: an image that is mended later makes another run."""
-        if not self._extracts and isinstance(self.source, Pictures):
+        if not self._extracts and isinstance(self.source, ImageFiles):
             for position in progress(self._distinct, "checking images"):
                 self.source.read(position)
 
@@ -89,7 +89,7 @@ class Images:
         if not (self._extracts and self.origin):
             return ""
         names = [self.source._index.names[position] for position in self._distinct]
-        if self._first_release and type(self.source) is Pictures:
+        if self._first_release and type(self.source) is ImageFiles:
             sizes = [self.source._paths[position].stat().st_size for position in self._distinct]
             return CACHE + key((self.origin.network, self.origin.grid), list(zip(names, sizes, strict=True)))[:12]
         return CACHE + key(self.origin.grid, self.content, names)[:12]

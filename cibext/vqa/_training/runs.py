@@ -20,7 +20,7 @@ model's sample weight is 3 unless one was given; a validation share goes by the 
 list of four or more answers is trained on as votes.
 
 Version 1 lacks `origin` and `priors.json`. It gains `inputs` when it is resumed. Its runs keep the rules that they were
-trained by, which is what `first_release` asks for: in pictures, in UNITER's boxes and in the targets.
+trained by, which is what `first_release` asks for: in images, in UNITER's boxes and in the targets.
 """
 
 import json

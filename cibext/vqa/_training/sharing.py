@@ -45,6 +45,17 @@ def main_first() -> Iterator[None]:
     wait()
 
 
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 @torch.no_grad()
 def each(samples: Sequence[int], collate: Callable, compute: Callable[[Inputs, Any], Any], loading: Loading) -> list:
     """`compute(batch, its samples)` gives a list or a tensor with a row for each. Every process gets all rows."""

@@ -12,18 +12,19 @@ from cibext._trainer import MeanLog, Term, link_of
 from cibext.dvqa import DVQA
 from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
-from cibext.vqa._data.records import Question, fold, picture_name, type_key
+from cibext.vqa._data.records import Question, fold, image_name, type_key
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.sources import Features
 from cibext.vqa._files import write_json
 from cibext.vqa._messages import SettingError, is_main, say, warn
 from cibext.vqa._scoring.answers import is_vote
-from cibext.vqa._training import heads, models, priors, targets
+from cibext.vqa._training import kinds, priors, targets
 from cibext.vqa._training.augment import Augmenter
-from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training.classifier import heads, models
+from cibext.vqa._training.classifier.batches import Batcher
+from cibext.vqa._training.classifier.predict import classify
 from cibext.vqa._training.consistency import Consistency
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.predict import classify
 from cibext.vqa._training.runs import RunFolder, write_weights
 from cibext.vqa._training.trainer import RunTrainer
 
@@ -33,8 +34,8 @@ _DVQA_PARTS = ("image_negatives", "question_negatives", "question_branch", "visi
 class ClassifierJob:
     def __init__(self, run: RunFolder, settings: Settings, questions: Sequence[Question]) -> None:
         self.run, self.settings, self._questions = run, settings, questions
-        self._base = models.pretrained_config(settings.model)
-        self.family = family = models.choose_family(settings.backbone, self._base)
+        self._base = kinds.pretrained_config(settings.model)
+        self.family = family = kinds.choose_family(settings.backbone, self._base)
         self._overrides = read_json(settings.config) if settings.config else {}
         if not isinstance(self._overrides, dict):
             raise ValueError(f"{settings.config}: expected a JSON object of the model's settings")
@@ -46,7 +47,7 @@ class ClassifierJob:
 
     def build(self, questions: Sequence[Question], held_out: Sequence[Question], source: Any, device: Any) -> None:
         settings, tokenizer, count = self.settings, self._tokenizer, len(self._answers)
-        dim = source[picture_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
+        dim = source[image_name(questions[0])].features.shape[1] if isinstance(source, Features) else None
         self._config = models.make_config(self.family, self._base, self._overrides, tokenizer, count, dim)
         batcher_of = partial(Batcher, source, tokenizer, self.family, self._config, settings.max_tokens)
         self._batcher = batcher_of(questions, self._targets, Augmenter(settings, tokenizer, questions))

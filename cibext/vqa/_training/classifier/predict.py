@@ -16,8 +16,9 @@ from cibext.vqa._families import CLASSIFIERS, Inputs, Padded
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin
 from cibext.vqa._messages import SettingError
-from cibext.vqa._training import models, priors, sharing, targets
-from cibext.vqa._training.batches import Batcher
+from cibext.vqa._training import kinds, priors, sharing, targets
+from cibext.vqa._training.classifier import models
+from cibext.vqa._training.classifier.batches import Batcher
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import RunFolder, is_run, run_around
 
@@ -52,11 +53,11 @@ def _load(source: Path) -> tuple[dict[str, Any], nn.Module, Any]:
 
 def _load_pretrained(source: str) -> tuple[dict[str, Any], nn.Module, Any]:
     """A transformers classifier whose config names its answers."""
-    config = models.pretrained_config(source)
+    config = kinds.pretrained_config(source)
     answers = [answer for _, answer in sorted((int(i), answer) for i, answer in config.get("id2label", {}).items())]
     if not answers or answers[0] == "LABEL_0":
         raise ValueError(f"{source} is no training run or generative model, and its config lists no answers (id2label)")
-    family = models.choose_family(None, config)
+    family = kinds.choose_family(None, config)
     model, _ = load_quietly(family.load_class(), source)
     config = model.config.to_dict()
     settings = {"max_tokens": min(config["max_position_embeddings"], 64), "from_images": False}

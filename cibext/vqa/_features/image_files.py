@@ -1,4 +1,4 @@
-"""Pictures, from folders or from the table that holds them."""
+"""Images, from folders or from the table that holds them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from cibext.vqa._data.arrow import picture_bytes
+from cibext.vqa._data.arrow import image_bytes
 from cibext.vqa._data.names import IMAGE_SUFFIXES, ImageIndex
-from cibext.vqa._data.records import Question, picture_name
+from cibext.vqa._data.records import Question, image_name
 from cibext.vqa._files import walk, writing
 from cibext.vqa._identity import of_file
 from cibext.vqa._messages import SettingError, located, some
 
 
-class Pictures:
-    """The pictures under `folders`, at any depth; without folders, those that `questions` bring along.
+class ImageFiles:
+    """The images under `folders`, at any depth; without folders, those that `questions` bring along.
 
     The latter are unpacked into `scratch`. `first_release` decodes as the runs of format version 1 were trained:
     transparency is ignored, and each deep scan is stretched to its own range.
@@ -38,20 +38,20 @@ class Pictures:
             self._index = ImageIndex(names, some(folders), self._paths)
             self._labels: Sequence[object] = self._paths
             return
-        embedded = {str(picture_name(q)): q._picture for q in questions if q._picture}
-        if absent := {str(q.image_id) for q in questions if not q._picture}:
+        embedded = {str(image_name(q)): q._embedded for q in questions if q._embedded}
+        if absent := {str(q.image_id) for q in questions if not q._embedded}:
             raise SettingError(
                 f"the data names images but does not hold them ({some(sorted(absent))})", "give {images}"
             )
         with writing(scratch):
-            for picture, content in picture_bytes({p.digest: p for p in embedded.values()}.values()):
-                (scratch / picture.digest).write_bytes(content)
-        self._paths = [scratch / picture.digest for picture in embedded.values()]
-        self._labels = [f"{picture.file}, row {picture.row + 1}," for picture in embedded.values()]
+            for image, content in image_bytes({p.digest: p for p in embedded.values()}.values()):
+                (scratch / image.digest).write_bytes(content)
+        self._paths = [scratch / image.digest for image in embedded.values()]
+        self._labels = [f"{image.file}, row {image.row + 1}," for image in embedded.values()]
         self._index = ImageIndex(list(embedded), "the data")
 
     def read(self, position: int) -> Image.Image:
-        """The picture in RGB, or a deep scan in mode F, so that it keeps its precision. White is 255 in both."""
+        """The image in RGB, or a deep scan in mode F, so that it keeps its precision. White is 255 in both."""
         fault = f"{self._labels[position]} is not a readable image"
         # Pillow's decoders raise SyntaxError, struct.error and more.
         with located(fault, Exception), Image.open(self._paths[position]) as file:
@@ -81,7 +81,7 @@ def _opaque(image: Image.Image) -> Image.Image:
     return (on_black if vanishes else on_white).convert("RGB")
 
 
-def pixels(picture: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def pixels(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
     """float32 [height, width, 3], with white at 255."""
-    values = np.array(picture.resize(size, Image.Resampling.BICUBIC), np.float32)
+    values = np.array(image.resize(size, Image.Resampling.BICUBIC), np.float32)
     return values if values.ndim == 3 else np.stack([values] * 3, -1)

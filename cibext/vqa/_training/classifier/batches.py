@@ -1,6 +1,6 @@
 """From questions and images to the batches that a backbone takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,18 +11,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cibext.dvqa import KnownAnswers
-from cibext.vqa._data.records import Question, fold, type_key
+from cibext.vqa._data.records import Question, fold, numbered, type_key
 from cibext.vqa._families import Classifier, Padded
-from cibext.vqa._features.pictures import Pictures, pixels
+from cibext.vqa._features.image_files import ImageFiles, pixels
 from cibext.vqa._features.sources import Features
 from cibext.vqa._identity import digest
 from cibext.vqa._messages import SettingError
 from cibext.vqa._training.augment import Augmenter, Draw
-
-
-def numbered(names: Iterable[object]) -> Tensor:
-    numbers: dict[object, int] = {}
-    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
 
 
 class Batcher:
@@ -30,7 +25,7 @@ class Batcher:
 
     def __init__(
         self,
-        images: Features | Pictures,
+        images: Features | ImageFiles,
         tokenizer: Any,
         family: Classifier,
         config: Mapping[str, Any],
@@ -46,7 +41,7 @@ class Batcher:
         if max_tokens > longest:
             raise SettingError(f"this model takes from 3 to {longest} tokens", "change {max_tokens}")
         texts = [question.text or "" for question in questions]
-        self.text_rows, self._texts = numbered(texts), list(dict.fromkeys(texts))
+        self.text_rows, self._texts = torch.tensor(numbered(texts)), list(dict.fromkeys(texts))
         self._tokenize = partial(
             tokenizer,
             add_special_tokens=self.family.special_tokens,
@@ -63,13 +58,13 @@ class Batcher:
 
     def known_answers(self, questions: Sequence[Question]) -> KnownAnswers:
         """The table for answer-aware negatives. From now on batches have the `question_ids` that it needs."""
-        self._question_ids = numbered(fold(question.text or "") for question in questions)
+        self._question_ids = torch.tensor(numbered(fold(question.text or "") for question in questions))
         samples, answers = self._answered()
         return KnownAnswers(self.image_positions[samples], self._question_ids[samples], answers)
 
     def add_candidates(self, questions: Sequence[Question]) -> None:
         """From now on batches have, as `candidates`, the answers that occur for each question's type."""
-        types, (samples, answers) = numbered(map(type_key, questions)), self._answered()
+        types, (samples, answers) = torch.tensor(numbered(map(type_key, questions))), self._answered()
         table = torch.zeros(int(types.max()) + 1, self.config[self.family.answers_field], dtype=torch.bool)
         table[types[samples], answers] = True
         self._candidates = types, table
@@ -105,7 +100,7 @@ class Batcher:
             length = max(1, int(text_mask.sum(1).max()))
             ids, text_mask = ids[:, :length], text_mask[:, :length]
         images, positions = self.images, image_ids.tolist()
-        read: Any = self._pixels if isinstance(images, Pictures) else self._regions
+        read: Any = self._pixels if isinstance(images, ImageFiles) else self._regions
         return Padded(ids, text_mask, *read(images, positions, draws))._asdict()
 
     def __call__(self, samples: Sequence[int]) -> dict[str, Tensor]:
@@ -137,17 +132,17 @@ class Batcher:
         counts = torch.tensor([len(r.boxes) for r in regions])
         return features, boxes, (torch.arange(boxes.shape[1]) < counts[:, None]).long()
 
-    def _pixels(self, images: Pictures, positions: list[int], draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
+    def _pixels(self, images: ImageFiles, positions: list[int], draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
         """ViLT's sizes: the short side at most `image_size`, the long side at most 5/3 of that, in whole patches."""
         side, patch = self.config.get("image_size", 384), self.config.get("patch_size", 32)
-        pictures = []
-        for picture in map(self.augmenter.image, map(images.read, positions), draws):
-            scale = min(side / min(picture.size), side * 5 / 3 / max(picture.size))
-            width, height = (max(1, round(length * scale) // patch) * patch for length in picture.size)
-            pictures.append(torch.from_numpy(pixels(picture, (width, height))).permute(2, 0, 1) / 127.5 - 1)
-        padded = torch.zeros(len(pictures), 3, *(max(picture.shape[i] for picture in pictures) for i in (1, 2)))
+        scaled = []
+        for image in map(self.augmenter.image, map(images.read, positions), draws):
+            scale = min(side / min(image.size), side * 5 / 3 / max(image.size))
+            width, height = (max(1, round(length * scale) // patch) * patch for length in image.size)
+            scaled.append(torch.from_numpy(pixels(image, (width, height))).permute(2, 0, 1) / 127.5 - 1)
+        padded = torch.zeros(len(scaled), 3, *(max(image.shape[i] for image in scaled) for i in (1, 2)))
         mask = torch.zeros_like(padded[:, 0], dtype=torch.long)
-        for row, values in enumerate(pictures):
+        for row, values in enumerate(scaled):
             padded[row, :, : values.shape[1], : values.shape[2]] = values
             mask[row, : values.shape[1], : values.shape[2]] = 1
         return padded, torch.empty(0), mask

@@ -16,11 +16,12 @@ from cibext.vqa._data.records import Question
 from cibext.vqa._features.pretrained import quiet_loading
 from cibext.vqa._files import write_json
 from cibext.vqa._messages import SettingError, is_main, warn
-from cibext.vqa._training import priors, vlm
+from cibext.vqa._training import kinds, priors
 from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.consistency import Consistency
+from cibext.vqa._training.generative import vlm
+from cibext.vqa._training.generative.prompts import Answerer, Prompter
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.prompts import Answerer, Prompter
 from cibext.vqa._training.runs import RunFolder
 from cibext.vqa._training.trainer import RunTrainer
 
@@ -30,7 +31,7 @@ class GenerativeJob:
         if settings.load_in_4bit and not settings.lora:
             raise SettingError("4-bit weights cannot be trained themselves", "leave out {no_lora} or {load_in_4bit}")
         self.run, self._questions, self._source = run, questions, str(settings.model)
-        self.family: Any = vlm.family_of(self._source)
+        self.family: Any = kinds.family_of(self._source)
         self.settings = vlm.with_own_adapter(settings) if run.version() > 2 else settings
 
     def build(self, questions: Sequence[Question], held_out: Sequence[Question], source: Any, device: Any) -> None:

@@ -15,9 +15,10 @@ from cibext.vqa._data.records import Question, blinded, check_texts
 from cibext.vqa._families import Inputs
 from cibext.vqa._files import locked, writing
 from cibext.vqa._messages import is_main, say
-from cibext.vqa._training import priors, sharing, vlm
+from cibext.vqa._training import kinds, priors, sharing
+from cibext.vqa._training.generative import vlm
+from cibext.vqa._training.generative.prompts import Answerer, Prompter
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.prompts import Answerer, Prompter
 from cibext.vqa._training.runs import run_around
 
 JOURNAL = ".progress-cibext"
@@ -33,7 +34,7 @@ def generate(
 ) -> list[str]:
     """Each batch's answers are added to a journal beside `output`. Remove it with `forget` once they are stored."""
     check_texts(questions)
-    family: Any = vlm.family_of(str(source))
+    family: Any = kinds.family_of(str(source))
     run, state = run_around(source), sharing.processes()
     trained = run.description()["settings"] if run else Settings().for_model("generative").recorded()
     settings = replace(settings, **{k: trained[k] for k in names(Asking) if k in trained} | settings.chosen(Asking))

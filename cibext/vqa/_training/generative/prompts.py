@@ -1,4 +1,4 @@
-"""From questions and pictures to a generative model's batches, and from those to its answers."""
+"""From questions and images to a generative model's batches, and from those to its answers."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,16 +14,16 @@ from torch.nn.utils.rnn import pad_sequence
 from cibext._torch import IGNORED, unwrap
 from cibext._trainer import Term
 from cibext.vqa._config import Asking, Loading
-from cibext.vqa._data.records import Question, fold
+from cibext.vqa._data.records import Question, fold, numbered
 from cibext.vqa._families import Generator, Inputs, Rescore
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._identity import digest, key
 from cibext.vqa._messages import SettingError, is_main, some, warn
-from cibext.vqa._training import sharing, vlm
+from cibext.vqa._training import sharing
 from cibext.vqa._training.augment import Augmenter, Draw
-from cibext.vqa._training.batches import numbered
+from cibext.vqa._training.generative import vlm
+from cibext.vqa._training.generative.tower import TowerCache, find_tower
 from cibext.vqa._training.targets import best_answer
-from cibext.vqa._training.tower import TowerCache, find_tower
 
 _LONGEST_ANSWER = 500  # tokens
 
@@ -33,7 +33,7 @@ class Prompter:
 
     def __init__(
         self,
-        pictures: Pictures,
+        images: ImageFiles,
         family: Generator,
         processor: Any,
         config: Any,
@@ -43,12 +43,12 @@ class Prompter:
         augmenter: Augmenter | None = None,
     ) -> None:
         self.family, self.processor, self.augmenter = family, processor, augmenter or Augmenter()
-        self._pictures, self._config, self.settings, self._max_tokens = pictures, config, settings, max_tokens
+        self._images, self._config, self.settings, self._max_tokens = images, config, settings, max_tokens
         self.prompt = settings.prompt or family.prompt
         if "{question}" not in self.prompt:
             raise SettingError("the prompt has no place for the question", "write that word, in braces, in {prompt}")
-        self.positions = pictures._index.of(questions)
-        self._questions, self._question_ids = questions, numbered(fold(q.text or "") for q in questions)
+        self.positions = images._index.of(questions)
+        self._questions, self._question_ids = questions, torch.tensor(numbered(fold(q.text or "") for q in questions))
         tokens = [t.content for t in processor.tokenizer.added_tokens_decoder.values() if len(t.content.strip()) > 2]
         self._special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
         self._texts = {text: self._plain(text) for text in {q.text or "" for q in questions}}
@@ -77,16 +77,16 @@ class Prompter:
         return self._batch(samples, [None] * len(samples), None)
 
     def showing(self, positions: Sequence[int]) -> Inputs:
-        """Any labelled batch of those pictures."""
-        pictures, words = [self._picture(self._pictures.read(p)) for p in positions], ["what"] * len(positions)
-        return self.family.batch(self.processor, self._config, pictures, words, words)
+        """Any labelled batch of those images."""
+        images, words = [self._shrunk(self._images.read(p)) for p in positions], ["what"] * len(positions)
+        return self.family.batch(self.processor, self._config, images, words, words)
 
     def _batch(self, samples: Sequence[int], draws: Sequence[Draw], answers: list[str] | None) -> Inputs:
         change, positions = self.augmenter, [self.positions[sample] for sample in samples]
-        pictures = list(map(self._picture, map(change.image, map(self._pictures.read, positions), draws)))
+        images = list(map(self._shrunk, map(change.image, map(self._images.read, positions), draws)))
         texts = list(map(change.text, (self._texts[self._questions[sample].text or ""] for sample in samples), draws))
         prompts = [self.prompt.replace("{question}", text) for text in texts]
-        batch = self.family.batch(self.processor, self._config, pictures, prompts, answers)
+        batch = self.family.batch(self.processor, self._config, images, prompts, answers)
         if change.splits and answers is not None:
             batch |= self._split(batch, texts, draws)
         return batch | {"image_ids": torch.tensor(positions), "question_ids": self._question_ids[list(samples)]}
@@ -111,11 +111,11 @@ class Prompter:
         """The tokens that a model is taught for an answer."""
         return self.family.answer_ids(self.processor, self._plain(answer))
 
-    def _picture(self, picture: Image.Image) -> Image.Image:
-        picture = picture.convert("RGB")
+    def _shrunk(self, image: Image.Image) -> Image.Image:
+        image = image.convert("RGB")
         if size := self.settings.image_size:
-            picture.thumbnail((size, size), Image.Resampling.BICUBIC)
-        return picture
+            image.thumbnail((size, size), Image.Resampling.BICUBIC)
+        return image
 
     def _answer(self, sample: int) -> str:
         return self._plain(best_answer(self._questions[sample], str.strip) or "")

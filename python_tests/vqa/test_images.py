@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from cibext.vqa._data import names
 from cibext.vqa._data.names import ImageIndex, image_key
-from cibext.vqa._features.pictures import Pictures, pixels
+from cibext.vqa._features.image_files import ImageFiles, pixels
 
 EDITED = "000000000042_000000000007"
 
@@ -19,7 +19,7 @@ def save(path, color="red"):
 
 
 def files(folders, *asked):
-    pictures = Pictures(folders, [], folders[0])
+    pictures = ImageFiles(folders, [], folders[0])
     return [pictures._paths[position] for position in pictures._index.locate(asked)]
 
 
@@ -47,7 +47,7 @@ def test_two_images_never_share_one_entry(asked):
         index.locate(asked)
 
 
-def test_the_folders_around_the_pictures_count(tmp_path):
+def test_the_folders_around_the_images_count(tmp_path):
     train, test = tmp_path / "train" / "images" / "1.png", tmp_path / "test" / "images" / "1.png"
     save(train), save(test, "blue")
     assert files([train.parent, test.parent], "test/images/1.png", "train/images/1.png") == [test, train]
@@ -77,7 +77,7 @@ def test_finding_is_linear_when_every_file_has_one_name(monkeypatch):
 
 def read(folder, image, name="a.png", **options):
     image.save(folder / name, **options)
-    pictures = Pictures([folder], [], folder)
+    pictures = ImageFiles([folder], [], folder)
     return pixels(pictures.read(pictures._index.find(name)), image.size)
 
 
@@ -103,7 +103,7 @@ def test_sixteen_bit_scans_share_one_scale_and_keep_their_precision(tmp_path):
     ]
 
 
-def test_a_damaged_picture_is_named(tmp_path):
+def test_a_damaged_image_is_named(tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (300, 300, 3), dtype="u1")).save(tmp_path / "a.png")
     data = (tmp_path / "a.png").read_bytes()
     cut = data.index(b"IDAT", 100) - 20
@@ -111,4 +111,4 @@ def test_a_damaged_picture_is_named(tmp_path):
     (tmp_path / "b.jpg").write_text("not a picture")
     for position, name in enumerate(["a.png", "b.jpg"]):
         with pytest.raises(ValueError, match=f"{name} is not a readable image"):
-            Pictures([tmp_path], [], tmp_path).read(position)
+            ImageFiles([tmp_path], [], tmp_path).read(position)

@@ -10,54 +10,23 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoConfig, AutoProcessor, BitsAndBytesConfig
-from transformers.utils import find_adapter_config_file
 
 from cibext._torch import unwrap
 from cibext.backbones import adapter_for
 from cibext.vqa import _identity
-from cibext.vqa._config import Kind, Settings
-from cibext.vqa._data.rows import read_json
-from cibext.vqa._families import CLASSIFIERS, GENERATORS, Classifier, Generator
+from cibext.vqa._config import Settings
+from cibext.vqa._families import Generator
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
 from cibext.vqa._messages import SettingError, some, warn
-from cibext.vqa._training import models
+from cibext.vqa._training.kinds import adapter_config, base_of
 from cibext.vqa._training.runs import run_around
-
-
-def _adapter_config(source: str) -> dict[str, Any]:
-    """Empty unless `source` is a PEFT adapter."""
-    if Path(source).is_file() or (not Path(source).exists() and source[:1] in "./"):
-        return {}
-    try:
-        found = find_adapter_config_file(source)
-    except (OSError, ValueError):  # loading the model's config says why
-        return {}
-    return read_json(Path(found)) if found else {}
-
-
-def _base_of(source: str) -> str:
-    return _adapter_config(source).get("base_model_name_or_path") or source
-
-
-def family_of(source: str | None, backbone: str | None = None) -> Classifier | Generator:
-    """Of a run, a hub name or any folder; or else the classifier called `backbone`."""
-    if source is not None and (run := run_around(Path(source))) is not None:
-        return (CLASSIFIERS | {family.name: family for family in GENERATORS})[run.description()["backbone"]]
-    config = models.pretrained_config(source and _base_of(source))
-    generator = next((family for family in GENERATORS if family.takes(config)), None)
-    return generator or models.choose_family(backbone, config)
-
-
-def kind_of(source: str | None, backbone: str | None = None) -> Kind:
-    family = family_of(source, backbone)
-    return "generative" if isinstance(family, Generator) else "regions" if family.feature_field else "pixels"
 
 
 def load(family: Generator, source: str, dtype: torch.dtype, device: Any, four_bits: bool) -> tuple[Any, Any, dict]:
     """The model, inside its PEFT adapter if it has one; the processor; and the digests of both."""
     if device.type != "cpu":  # a sweep's or an audit's last model sits in reference cycles, and two may not fit
         gc.collect()
-    base = _base_of(source)
+    base = base_of(source)
     name = str(Path(base).resolve()) if Path(base).exists() else base  # an adapter's config will hold it
     options = {"quantization_config": _quantization(family, name, dtype), "device_map": device} if four_bits else {}
     model = load_quietly(family.load_class(), name, dtype=dtype, **options)[0]
@@ -126,7 +95,7 @@ def language_parts(family: Generator, model: nn.Module) -> list[str]:
 
 def with_own_adapter(settings: Settings) -> Settings:
     """A model that has an adapter trains that one on, so the run takes its rank and alpha."""
-    if not (settings.lora and (adapter := _adapter_config(str(settings.model)))):
+    if not (settings.lora and (adapter := adapter_config(str(settings.model)))):
         return settings
     own: dict[str, Any] = {"lora_rank": adapter.get("r"), "lora_alpha": adapter.get("lora_alpha")}
     for name in "lora_rank", "lora_alpha", "lora_targets":

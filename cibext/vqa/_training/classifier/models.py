@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
 
-from cibext.vqa._families import CLASSIFIERS, Classifier
+from cibext.vqa._families import Classifier
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
-from cibext.vqa._messages import SettingError, located, some, warn
+from cibext.vqa._messages import located, some, warn
+from cibext.vqa._training.kinds import pretrained_config
 from cibext.vqa._training.runs import RunFolder, is_run, run_around
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -30,37 +31,6 @@ _DERIVED = ("id2label", "label2id", "model_type", "architectures", "dtype", "tor
 def earlier_run(model: str | None) -> RunFolder | None:
     """The run that `model` names, if it is one. It must be finished."""
     return run_around(Path(model)) if model is not None and is_run(Path(model)) else None
-
-
-def pretrained_config(model: str | None) -> dict[str, Any]:
-    """The config of a hub model or folder; empty for a bare weights file or no model."""
-    if model is None or Path(model).is_file():
-        return {}
-    if not Path(model).exists() and (Path(model).suffix in (".pt", ".pth", ".bin", ".model") or model[:1] in "./"):
-        raise FileNotFoundError(f"model {model}: no such file or folder")
-    if not (config := PreTrainedConfig.get_config_dict(model)[0]):
-        raise ValueError(f"model {model} has no config.json")
-    return config
-
-
-def choose_family(backbone: str | None, config: Mapping[str, Any]) -> Classifier:
-    model_type, names = config.get("model_type"), ", ".join(CLASSIFIERS)
-    known = next((name for name, family in CLASSIFIERS.items() if family.model_type == model_type), None)
-    if model_type == "bert":
-        takers = [name for name, family in CLASSIFIERS.items() if family.text_encoder]
-        if backbone not in takers:
-            raise SettingError("the model is a text encoder", f"add {{backbone}}, one of {', '.join(takers)}")
-    elif model_type is not None and known is None:
-        raise ValueError(
-            f"the model is a {model_type}; cibext takes decoder VLMs, BLIP and the answer classifiers {names}"
-        )
-    if known and backbone and known != backbone:
-        raise ValueError(f"the model is a {known}, not a {backbone}")
-    if name := known or backbone:
-        return CLASSIFIERS[name]
-    raise SettingError(
-        "no model is chosen", f"give {{model}} (a hub name or a folder), or {{backbone}}, one of {names}"
-    )
 
 
 def saved_tokenizer(run: RunFolder) -> Any:

@@ -1,6 +1,6 @@
-"""Finding a model's vision tower and connector by running it, and encoding each picture with that tower only once.
+"""Finding a model's vision tower and connector by running it, and encoding each image with that tower only once.
 
-A tower's cost is in its stack of blocks. What they output for a picture is stored, and in later passes the blocks are
+A tower's cost is in its stack of blocks. What they output for an image is stored, and in later passes the blocks are
 skipped and hand that on. All around them runs as usual, so nothing depends on how a family wires it.
 """
 
@@ -17,9 +17,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from cibext.vqa._families import Inputs
+from cibext.vqa._training.sharing import evaluating
 
-_FREE_BYTES = 2 << 30  # of the disk, that storing pictures leaves alone
-_IN_MEMORY = 4  # pictures, where there is no folder
+_FREE_BYTES = 2 << 30  # of the disk, that storing images leaves alone
+_IN_MEMORY = 4  # images, where there is no folder
 
 
 class Tower(NamedTuple):
@@ -44,17 +45,6 @@ def _replaced(blocks: Sequence[nn.Module], forward: Callable[..., Any]) -> Itera
     finally:
         for block in blocks:
             del block.forward
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _first(output: Any) -> Any:
@@ -127,39 +117,39 @@ class _Encoded(Exception):
 
 
 class TowerCache:
-    """Holds each picture's encoding in the file that `path_of` names, or else the last few in memory.
+    """Holds each image's encoding in the file that `path_of` names, or else the last few in memory.
 
-    `inputs_of` gives a batch of the pictures with those numbers. Each is encoded alone, so that its encoding does not
+    `inputs_of` gives a batch of the images with those numbers. Each is encoded alone, so that its encoding does not
     depend on its batch.
     """
 
     def __init__(self, model: nn.Module, tower: Tower, inputs_of: Callable, path_of: Callable[[int], Path] | None):
         self._model, self._tower, self._inputs_of, self._path_of = model, tower, inputs_of, path_of
-        self._recent = lru_cache(_IN_MEMORY)(lambda picture: self._encode([picture]))
+        self._recent = lru_cache(_IN_MEMORY)(lambda image: self._encode([image]))
 
-    def works_on(self, pictures: list[int]) -> bool:
+    def works_on(self, images: list[int]) -> bool:
         """Whether their encodings, joined, are what the tower makes of them in one batch."""
         if not self._tower.blocks:
             return False
-        together = self._encode(pictures)
-        joined = self._join([self._of(picture) for picture in pictures], together["shape"].tolist())
+        together = self._encode(images)
+        joined = self._join([self._of(image) for image in images], together["shape"].tolist())
         return joined is not None and all(
             value.shape == together[key].shape and (value - together[key]).norm() <= 0.05 * together[key].norm()
             for key, value in joined.items()
         )
 
     @contextmanager
-    def serving(self, pictures: list[int]) -> Iterator[None]:
-        """The tower's next pass, which must be over these pictures, is skipped."""
-        found = {picture: self._of(picture) for picture in dict.fromkeys(pictures)}
-        state: dict[str, Any] = {"waiting": [found[picture] for picture in pictures], "joined": None}
+    def serving(self, images: list[int]) -> Iterator[None]:
+        """The tower's next pass, which must be over these images, is skipped."""
+        found = {image: self._of(image) for image in dict.fromkeys(images)}
+        state: dict[str, Any] = {"waiting": [found[image] for image in images], "joined": None}
         extras = self._tower.extras
 
         def skip(index: int, run: Callable[[], Any], given: Tensor) -> Any:
             if index == 0:
                 waiting = state.pop("waiting", None)
                 state["joined"] = waiting and self._join(waiting, list(given.shape))
-            if not state["joined"]:  # a later pass, or pictures that the processor padded to one size
+            if not state["joined"]:  # a later pass, or images that the processor padded to one size
                 return run()
             output = state["joined"][str(index)].to(given) if index in self._tower.used else given
             return output if extras is None else (output, *[None] * extras)
@@ -176,20 +166,20 @@ class TowerCache:
                 return {str(i): torch.cat([part[str(i)] for part in parts], axis) for i in self._tower.used}
         return None
 
-    def _of(self, picture: int) -> dict[str, Tensor]:
+    def _of(self, image: int) -> dict[str, Tensor]:
         if self._path_of is None:
-            return self._recent(picture)
-        path = self._path_of(picture)
+            return self._recent(image)
+        path = self._path_of(image)
         with suppress(OSError, SafetensorError):  # not there yet, or cut short by a kill
             return load_file(path)
-        encoded = self._encode([picture])
+        encoded = self._encode([image])
         path.parent.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(path.parent).free > _FREE_BYTES:
             save_file(encoded, path)  # which renames a whole file into place
         return encoded
 
     @torch.no_grad()
-    def _encode(self, pictures: list[int]) -> dict[str, Tensor]:
+    def _encode(self, images: list[int]) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
 
         def keep(index: int, run: Callable[[], Any], given: Tensor) -> Any:
@@ -202,5 +192,5 @@ class TowerCache:
             return output
 
         with suppress(_Encoded), evaluating(self._model), _replaced(self._tower.blocks, keep):
-            self._model(**self._inputs_of(pictures))
+            self._model(**self._inputs_of(images))
         return found

@@ -1,0 +1,1 @@
+"""Answer classifiers: building, feeding, training and asking them."""

@@ -1,0 +1,1 @@
+"""Generative models: loading, prompting, training and asking them."""
