@@ -9,11 +9,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-_EXTRA_MODULES = {
-    *("accelerate", "bitsandbytes", "datasets", "h5py", "jinja2", "matplotlib", "peft", "PIL", "pyarrow"),
-    *("rapidfuzz", "scipy", "sklearn", "tqdm"),
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. A fault in the input is one line and status 2, unless CIBEXT_TRACEBACK is set."""
@@ -27,16 +22,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _unwinding_when_killed():
             warnings.showwarning = lambda message, *_, **__: tell("warning", message)
             return run(words)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         if os.environ.get("CIBEXT_TRACEBACK", "0") not in ("", "0"):
             raise
-        if not isinstance(error, ModuleNotFoundError):
-            tell("cibext: error", error)
-        elif (error.name or "").partition(".")[0] in _EXTRA_MODULES:
-            tell("cibext: error", f'this command needs {error.name}: run pip install ".[vqa]" in the checkout')
-        else:
-            raise
+        tell("cibext: error", _in_words(error))
         return 2
+
+
+def _in_words(error: BaseException) -> object:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for this input"
+    if not isinstance(error, ImportError):
+        return error
+    while isinstance(error.__cause__, ImportError):  # transformers words a missing package as a missing class
+        error = error.__cause__
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f'this command needs {error.name.partition(".")[0]}: run pip install ".[vqa]" in the checkout'
+    return error
 
 
 @contextmanager

@@ -15,9 +15,9 @@ import torch
 from typing_extensions import dataclass_transform
 
 from cibext._torch import cpu_has_bfloat16
-from cibext.nn import CHOICES, DEFAULTS
+from cibext.nn import CHOICES, DEFAULTS, CIBLoss
 from cibext.vqa._data.layouts import BENCHMARKS
-from cibext.vqa._messages import SettingError, warn
+from cibext.vqa._messages import SettingError, located, warn
 from cibext.vqa._scoring.answers import METRICS
 
 C = TypeVar("C", bound="Config")
@@ -153,7 +153,13 @@ class Data(Columns):
     split: str | None = setting(None, "the split to use, or 'all' (default: train for training, else test)")
 
 
-class Grid(Config):
+class Weights(Config):
+    """Pretrained weights"""
+
+    allow_random_weights: bool = setting(False, "go on if a pretrained model or network lacks some of its weights")
+
+
+class Grid(Weights):
     """Grid features, which are computed from the images for a classifier that reads region features"""
 
     network: str | None = setting(
@@ -171,6 +177,12 @@ class Loading(Grid):
     features: Sequence[Path] = setting((), "region features: stores, h5 files or npz folders", CLASSIFIER, _REGIONS)
     batch_size: Count = setting(
         64, "questions in a batch; in training, the total for one optimiser step on all devices", generative=16
+    )
+    max_tokens: Annotated[int, 3, 8192] = setting(
+        20,
+        "cut questions to this many tokens. Unless it is given, a generative model refuses longer ones, and a trained "
+        "run keeps its own",
+        generative=256,
     )
     workers: Whole = setting(0, "worker processes that load batches")
     shared: Path | None = None  # a folder in which several models keep grid features and image encodings
@@ -206,7 +218,8 @@ class Scoring(Config):
     metric: Literal[tuple(METRICS)] | None = setting(  # type: ignore[valid-type]
         None,
         "how an answer is scored. official: the VQA evaluator, the default for annotators' votes; normalized: the "
-        "same, but always ignoring case, punctuation and articles, the default for generated text; exact: any match, "
+        "same, but always ignoring case, punctuation and articles, the default for generated text and TextVQA; "
+        "exact: any match, "
         "the default for one answer per question; dvqa: min(1, matches / 3); soft: the scores in LXMERT's files; "
         "yes-no: for POPE; anls: DocVQA's edit similarity; relaxed: ChartQA's tolerance for numbers; set: a "
         "comma-separated list in any order",
@@ -282,7 +295,12 @@ class Training(Config):
         switched_on("cib", strict=False),
         _ESTIMATOR,
     )
-    warmup_steps: Amount = setting(1000, "warm-up steps, or if below 1, a fraction of all steps", generative=0.05)
+    warmup_steps: Amount = setting(
+        1000,
+        "warm-up steps, or if below 1, a fraction of all steps. Unless it is given, a run that is no longer than the "
+        "default takes 0.1",
+        generative=0.05,
+    )
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "how the learning rate falls after warm-up")
     halve_after: Sequence[Count] = setting(
         (),
@@ -291,7 +309,6 @@ class Training(Config):
     )
     weight_decay: Amount = setting(0.01, "AdamW's weight decay")
     max_grad_norm: Amount = setting(5.0, "clip the gradient to this norm; 0 for no clipping", generative=1.0)
-    max_tokens: Annotated[int, 3, 512] = setting(20, "truncate questions to this many tokens", generative=256)
     precision: Literal["fp32", "bf16", "fp16"] = setting(
         "fp32", "the number format; generative models use bf16 if they can", generative=lambda s: best_precision()
     )
@@ -354,11 +371,6 @@ def _dvqa(default: Any, help: str, *needs: Need) -> Any:
     return setting(default, help, switched_on("dvqa"), *needs)
 
 
-def old_cib_defaults(*, generative: bool) -> dict[str, Any]:
-    """What runs and sweeps up to version 3 take for the options that are left out."""
-    return {"beta": 1e-4, "normalize": generative, "detach_text": False, "queue": 0}
-
-
 class Cib(Config):
     """CIB, the Correlation Information Bottleneck"""
 
@@ -417,6 +429,15 @@ class Cib(Config):
     min_std: Amount = _cib("min_std", "the smallest standard deviation of a token, under matched pairing", _MATCHED)
     logvar_range: tuple[float, float] = _cib("logvar_range", "the limits of a learned density's log-variance", _LEARNED)
 
+    def check(self, used_elsewhere: Collection[str] = ()) -> None:
+        """Options that exclude each other are found by building a small loss."""
+        super().check(used_elsewhere)
+        if (options := self.cib_options()) is not None:
+            if len(self.noise_std) > 2:
+                raise SettingError("", "{noise_std} takes one standard deviation, or two")
+            with located("CIB's options"):
+                CIBLoss(2, **{name: value for name, value in options.items() if name not in ("tap", "noise_std")})
+
     def cib_options(self) -> dict[str, Any] | None:
         """None without CIB, and empty if all is left to `attach`."""
         options = self.chosen(Cib)
@@ -461,18 +482,20 @@ class Settings(Dvqa, Cib, Augmentation, Validation, Training, Lora, Asking, Star
         options = {"tau": self.epochs * 6 / 10} | self.chosen(Dvqa)
         return options if options.pop("dvqa", False) else None
 
-    def with_old_defaults(self) -> Any:
-        """For a run or a sweep up to version 3, whose critic also learned at ten times the model's rate."""
-        old = old_cib_defaults(generative=self.kind == "generative") | {"estimator_lr": 10 * self.lr}
-        return self.changed(**old | self.chosen(Settings)) if self.cib else self
-
     def recorded(self) -> dict[str, Any]:
         """What a run stores, and resumes only with."""
         items = (item for group in (Training, Validation, Augmentation, Lora, Asking) for item in fields(group))
         own = {i.name: getattr(self, i.name) for i in items if i.metadata and i.metadata.get("recorded", True)}
         own |= {"lora": self.lora and self.kind == "generative", "batch_size": self.batch_size}
+        own["max_tokens"] = self.max_tokens
         return {"cib": self.cib_options(), "dvqa": self.dvqa_options(), **own}
 
 
 class Candidate(Settings, Answering):
     """One way to train and then to answer, in a sweep."""
+
+
+def with_betas(betas: Sequence[float | None]) -> dict[str, dict[str, Any]]:
+    """The name and the settings of a candidate with CIB for each beta. None is the one that `attach` chooses."""
+    named = {"default" if beta is None else f"{beta:g}".replace("+", ""): beta for beta in betas}
+    return {f"cib-{name}": {"cib": True} | ({} if beta is None else {"beta": beta}) for name, beta in named.items()}

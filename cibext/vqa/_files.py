@@ -1,5 +1,6 @@
 """Writing so that nothing is lost: whole outputs, locks, and scratch folders that a later command clears."""
 
+import errno
 import json
 import os
 import re
@@ -15,19 +16,28 @@ from filelock import FileLock, Timeout
 from cibext.vqa._messages import SettingError
 
 LOCK, PARTIAL = ".cibext-lock", ".partial-cibext"
-# The system's words, which safetensors and tokenizers pass on in errors of their own, and then torch.save's.
-_NO_ROOM = re.compile("No space left|File too large|quota exceeded|file write failed|unexpected pos|iostream error")
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a full disk, whichever library meets it, into one line that names `path`."""
+    """Makes the error of a full disk name `path`."""
     try:
         yield
-    except Exception as error:
-        if _NO_ROOM.search(f"{error} {error.__context__}"):
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
             raise OSError(f"cannot write {path}: no space is left on the disk, or a size limit was reached") from None
         raise
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """Around a library's call that only writes: torch, safetensors and tokenizers raise errors of their own kinds."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(f"cannot write {path}; is the disk full? ({error})") from error
 
 
 @contextmanager

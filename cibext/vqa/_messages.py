@@ -10,16 +10,25 @@ from typing import Any
 
 
 class SettingError(ValueError, UserWarning):
-    """A fault that another setting would mend. `advice` has the setting's name in braces, and none of users' text."""
+    """A fault that another setting would mend. `advice` has the setting's name in braces, and none of users' text.
 
-    def __init__(self, fault: str, advice: str = "") -> None:
-        self.fault, self.advice = fault, advice
+    Each of `offers` is advice to give the setting of its name, which stands for `{}`. A command leaves out those for
+    settings that it lacks, or that were given already.
+    """
+
+    def __init__(self, fault: str, advice: str = "", **offers: str) -> None:
+        self.fault, self.advice, self.offers = fault, advice, offers
         super().__init__(self.spelled(str))
 
     def spelled(self, name_of: Callable[[str], str]) -> str:
         """The message, with each setting under the name that the caller knows it by."""
-        advice = re.sub(r"\{(\w+)\}", lambda found: name_of(found[1]), self.advice)
+        offers = (text.format(name_of(name)) for name, text in self.offers.items())
+        advice = ", or ".join(filter(None, [with_names(self.advice, name_of), *offers]))
         return self.fault + "; " * bool(advice and self.fault and not self.fault.endswith(": ")) + advice
+
+
+def with_names(text: str, name_of: Callable[[str], str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda found: name_of(found[1]), text)
 
 
 class located:
@@ -35,8 +44,8 @@ class located:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if kind and isinstance(error, (ValueError, *self._kinds)):
-            fault, advice = (error.fault, error.advice) if isinstance(error, SettingError) else (str(error), "")
-            raise SettingError(f"{self._place}: {fault}", advice) from error
+            own = error if isinstance(error, SettingError) else SettingError(str(error))
+            raise SettingError(f"{self._place}: {own.fault}", own.advice, **own.offers) from error
 
 
 def printable(text: object) -> str:

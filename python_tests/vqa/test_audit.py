@@ -84,7 +84,7 @@ def test_the_findings_claim_no_more_than_was_measured(folder):
     assert "too few images" in finding(naming, questions(4)) and "too few images" in finding(
         lambda *_: "", questions(9)
     )
-    assert "100.0% of its answers change with the image, but the right image gains this model at most 7.5" in finding(
+    assert "100.0% of its answers change with the image, but the right image gains this model at most 8.8" in finding(
         naming, questions()
     )
 
@@ -97,6 +97,15 @@ def test_the_findings_claim_no_more_than_was_measured(folder):
         "43.1 to 75.3",
         "40.0",
     ] in rows
+
+
+def test_an_audit_reads_replies_as_score_does_and_has_its_notes(folder):
+    def result(form, **options):
+        return audit(lambda *x: form.format(seeing(*x)), questions(), images=folder, probes=["no_image"], **options)
+
+    assert result("<think>So.</think>{}")["probes"]["clean"]["accuracy"] == 100
+    assert "metric normalized gives 100.00" in result("{}.", metric="exact")["findings"][-1]
+    assert result("<think>{}")["unfinished"] == len(questions())
 
 
 def test_the_table_by_question_type_and_the_reports_axis(folder, tmp_path):

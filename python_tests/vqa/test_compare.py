@@ -66,7 +66,6 @@ def test_runs_that_differ_by_a_constant_give_welchs_test_and_a_lone_run_borrows_
 
 def test_a_few_images_prove_nothing():
     zeros, ones = np.zeros(300), np.ones(300)
-    assert intervals.difference(ones, ones, np.arange(300)) == {"difference": 0, "interval": [0, 0], "p_value": 1}
     for count, p_value in (1, 1), (3, 0.25):
         found = intervals.difference(zeros, ones, np.arange(300) % count)
         assert found["p_value"] == p_value and found["interval"][0] <= 0
@@ -80,6 +79,21 @@ def test_an_accuracys_interval_covers_the_truth(level):
     draws = (rng.random(600) < special.expit(rng.normal(level, 2, 150))[IMAGES] for _ in range(400))
     found = np.array([intervals.accuracy(draw * 1.0, IMAGES)["interval"] for draw in draws])
     assert 0.93 <= np.mean((found[:, 0] < truth) & (truth < found[:, 1])) <= 0.985
+
+
+@pytest.mark.parametrize("count", [4, 300])
+def test_a_tie_leaves_room_for_the_images_that_were_not_seen(count):
+    """With that share of images on which they differ, none is among these one time in forty."""
+    ones, images = np.ones(count), np.arange(count)
+    low, high = intervals.difference(ones, ones, images)["interval"]
+    assert low == -high and stats.binom.pmf(0, count, high / 100) == pytest.approx(0.025)
+    one_differs = intervals.difference(ones, (images > 0) * 1.0, images)["interval"]
+    assert one_differs[1] - one_differs[0] >= high - low
+
+
+def test_a_gain_on_every_image_has_an_interval_too():
+    low, high = intervals.difference(np.zeros(8), np.ones(8), np.arange(8))["interval"]
+    assert high == 100 and low == pytest.approx(100 * (2 * 0.025 ** (1 / 8) - 1))
 
 
 def test_holm():
@@ -119,3 +133,19 @@ def test_the_command_names_what_does_not_fit(cli, files, tmp_path):
     said = cli(*files([1], [3]), short, status=2)
     assert "short.json" in said and "199 missing" in said and "--allow-missing" in said
     assert "199 questions have no prediction" in cli(*files([1], [3]), short, "--allow-missing")
+
+
+def test_a_difference_that_spelling_makes_needs_a_metric_by_name(cli, files, tmp_path):
+    def rewritten(right, spell):
+        rows = json.loads((tmp_path / f"{right}.json").read_text())
+        write(tmp_path / f"{right}.json", [row | {"answer": spell(row)} for row in rows])
+
+    words = files([50], [56])
+    rewritten(50, lambda row: row["answer"].capitalize() + "." * (row["question_id"] < 20))
+    said = cli(*words, status=2)
+    assert "+16.00 points under --metric exact and +6.00 under --metric normalized" in said
+    assert "+6.00 points" in cli(*words, "--metric", "normalized")
+    said = cli(*words, "--metric", "exact")
+    assert "+16.00 points" in said and "50.json: spelling" in said and "--metric normalized gives 50.00" in said
+    rewritten(56, lambda row: "<think>It is" if row["question_id"] < 2 else row["answer"])
+    assert "56.json: 2 replies end inside their thinking" in cli(*words, "--metric", "normalized")

@@ -91,6 +91,21 @@ def test_yaml_values_mean_what_they_would_as_flags_and_later_files_override(tmp_
     assert parse(f"--settings {first} --settings {second}").chosen(Train) == parse(same).chosen(Train)
 
 
+def test_a_later_file_puts_a_setting_back_to_its_default(tmp_path):
+    (first := tmp_path / "a.yaml").write_text("output: run\nvalidation: val\nimages: [a]\ncib: on\nepochs: 1\nlr: 1")
+    (second := tmp_path / "b.yaml").write_text("validation: null\nimages: []\ncib: ~\nepochs:")
+    assert parse(f"--settings {first} {second}").chosen(Train) == {"output": Path("run"), "lr": 1}
+    assert parse(f"--settings {second} {first}").chosen(Train) == parse(f"--settings {first}").chosen(Train)
+
+
+def test_every_kind_of_value_is_the_same_in_a_file_and_as_a_flag(tmp_path):
+    lines = ["output: 'null'", "logvar-range: [-2, 3]", "backbone: UpDn", "upper: L1out", "prompt: '[1, 2]'"]
+    lines += ["report-to: [1, 'true']", "halve-after: [1, 2]", "split: '{a: 1}'", "features: 'null'"]
+    (file := tmp_path / "a.yaml").write_text("\n".join(lines))
+    same = "--output null --logvar-range -2 3 --backbone updn --upper l1out --prompt '[1, 2]' --report-to 1 true"
+    assert parse(f"--settings {file}") == parse(f"{same} --halve-after 1 2 --split '{{a: 1}}' --features null")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -99,9 +114,12 @@ def test_yaml_values_mean_what_they_would_as_flags_and_later_files_override(tmp_
         ("epochs: 1.5", "must be a whole number of at least 1, not 1.5"),
         ("lr: .nan", "not .nan"),
         ("tap: middle", "middle"),
-        ("cib: perhaps", "cib takes true or false, not perhaps"),
+        ("cib: perhaps", "cib: expected true or false, not perhaps"),
         ("prompt: {question}", "in quotes"),
-        ("logvar-range: [1]", "expected 2 arguments"),
+        ("logvar-range: [1]", "expected 2 values"),
+        ("lr: [1, 2]", "expected 1 value"),
+        pytest.param("images: " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
+        pytest.param("prompt: " + "x" * 100_000, "at most 100,000 bytes", id="large"),
         ("- lr", "expected lines such as"),
         ("lr: [", "line 1"),
         ("model: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
@@ -152,3 +170,13 @@ def test_every_command_has_its_help(capsys):
             main([*command.split(), "--help"])
     said = capsys.readouterr().out
     assert said.count("usage: cibext") == len(COMMANDS) + 2 and "\nD-VQA debiasing:\n  --dvqa" in said
+
+
+@pytest.mark.parametrize("error", [ModuleNotFoundError("No module named 'a.b'", name="a.b"), ImportError("needs\n a")])
+def test_any_missing_package_is_one_line(cli, monkeypatch, error):
+    def run(self):
+        raise ModuleNotFoundError("Could not import module 'SomeModel'") from error
+
+    monkeypatch.setattr(Train, "run", run)
+    said = cli("train", "--output", "run", status=2)
+    assert said.count("\n") == 1 and "needs a" in said

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import cibext
 from cibext.cli import main
@@ -15,6 +16,7 @@ from cibext.vqa import open_features
 from cibext.vqa._features import tsv
 from cibext.vqa._features.sources import convert
 
+from .conftest import save_network
 from .files import regions, tsv_line, write
 
 SCALE = np.array([640, 200, 640, 200], np.float32)
@@ -186,3 +188,13 @@ def test_convert_keeps_images_whose_names_only_look_alike(tmp_path):
     convert([tmp_path / "f.tsv"], tmp_path / "s")
     for seed, name in enumerate(names):
         assert_holds(open_features(tmp_path / "s"), name, seed)
+
+
+def test_a_network_that_lacks_weights_extracts_only_on_request_and_then_always_the_same(toy, tmp_path, cli):
+    file = save_network(tmp_path / "net") / "model.safetensors"
+    save_file({key: value.clone() for key, value in load_file(file).items() if "embedder" not in key}, file)
+    words = "extract", "--images", toy.folder / "images", "--network", tmp_path / "net", "--output"
+    assert "--allow-random-weights" in cli(*words, tmp_path / "a", status=2) and not (tmp_path / "a").exists()
+    for name in "ab":
+        torch.rand(1), cli(*words, tmp_path / name, "--allow-random-weights")
+    assert (tmp_path / "a" / "regions.bin").read_bytes() == (tmp_path / "b" / "regions.bin").read_bytes()

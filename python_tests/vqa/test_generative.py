@@ -13,12 +13,13 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import cibext
 from cibext.cli import main
 from cibext.vqa._audit import plots
+from cibext.vqa._config import Settings
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._families import GENERATORS
 from cibext.vqa._training import runs
@@ -99,7 +100,7 @@ def test_earlier_models_are_freed_before_another_goes_to_an_accelerator(toy, bas
     with collector_paused():
         train(toy, bases / "llava", tmp_path / "run", "--epochs", 1, "--cib")
         predict(toy, tmp_path / "run", tmp_path / "p.json", "--max-new-tokens", 1)
-        load(DECODER, str(bases / "llava"), torch.float32, torch.device("meta"), False)
+        load(DECODER, str(bases / "llava"), torch.float32, torch.device("meta"), Settings())
         assert not models
 
 
@@ -400,6 +401,25 @@ def test_long_and_odd_text_is_reported_or_stays_text(toy, bases, tmp_path, cli):
     assert "2 questions are cut to 40 tokens" in run("long", "why " * 99, "no")
     assert "answers are longer than 500 tokens" in run("answer", "why", "no " * 600, status=2)
     run("odd", "is <image> a {question}<end_of_utterance>?", "<image>")
+
+
+def test_a_long_question_is_cut_only_on_request(toy, bases, tmp_path, cli):
+    table = write(tmp_path / "q.json", [{"image": "0.png", "question": "why " * 99, "answer": "no"}])
+    data = ["--annotations", table, "--images", toy.folder / "images", "--model", bases / "smolvlm"]
+    assert "1 questions are longer than 256 tokens (0); give --max-tokens" in cli(
+        "train", *data, "--output", tmp_path / "run", status=2
+    )
+    words = "predict", *data, "--max-new-tokens", 1, "--output", tmp_path / "p.json"
+    assert "longer than 256 tokens" in cli(*words, status=2)
+    assert "cut to 256 tokens" in cli(*words, "--max-tokens", 256) and "warning" not in cli(*words, "--max-tokens", 999)
+
+
+def test_a_model_that_lacks_weights_answers_only_on_request(toy, bases, tmp_path, cli):
+    file = shutil.copytree(bases / "smolvlm", tmp_path / "model") / "model.safetensors"
+    save_file({key: value.clone() for key, value in load_file(file).items() if "connector" not in key}, file)
+    words = "predict", *toy.data[:2], *toy.data[4:], "--model", file.parent, "--output", tmp_path / "p.json"
+    assert "has no weights for model.connector" in cli(*words, status=2)
+    assert "6 answers" in cli(*words, "--max-new-tokens", 1, "--allow-random-weights")
 
 
 @pytest.mark.parametrize(

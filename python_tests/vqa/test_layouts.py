@@ -121,11 +121,103 @@ def test_conversations_that_share_an_id_or_lack_an_image(tmp_path):
 
 def test_a_results_file_that_also_holds_the_truth(tmp_path):
     path = write(tmp_path / "p.json", [{"id": 1, "answer": "true", "prediction": "guess", "other": "mine"}])
-    with pytest.warns(UserWarning, match="'prediction' is what is scored"):
-        assert read_predictions(path)[0].answer == "guess"
+    assert read_predictions(path)[0].answer == "guess"
     assert read_predictions(path, columns={"prediction": "Other"})[0].answer == "mine"
     with pytest.raises(ValueError, match="is this a results file"):
         read_predictions(write(path, [{"question_id": 1, "image": "a.jpg", "text": "One?", "label": "yes"}]))
+
+
+@pytest.mark.parametrize("name", ["response", "output", "text", "model_output", "unheard_of"])
+def test_no_field_is_both_the_truth_and_the_prediction(tmp_path, cli, name):
+    rows = [{"id": i, "question": "Which?", "answer": truth, name: "A"} for i, truth in enumerate("ABCD")]
+    path = write(tmp_path / "run.json", rows)
+    words = "score", "--annotations", path, "--predictions", path
+    assert "--prediction-column" in cli(*words, status=2)
+    assert cli(*words, "--prediction-column", name).endswith("accuracy   25.00\n")
+    said = cli(*words, "--prediction-column", "answer", status=2)
+    assert "both the true answer and the prediction" in said and "--prediction-column" not in said
+    assert "--prediction-column" not in cli(*words, "--prediction-column", "absent", status=2)
+    with pytest.raises(ValueError, match="both the true answer"):
+        score(read_questions(path, require_images=False), read_predictions(path, columns={"prediction": "answer"}))
+    if name != "unheard_of":  # in a copy too
+        assert "--prediction-column" in cli(*words[:-1], write(tmp_path / "copy.json", rows), status=2)
+
+
+def test_rows_without_an_image_are_scored_and_not_trained_on(tmp_path, cli):
+    rows = [(0, None, "yes"), (1, None, "yes"), (0, "a.png", "yes"), (0, "b.png", "no")]
+    rows = [
+        {"id": id_, "image": image, "question": f"Is {i}?", "answer": "yes", "prediction": said}
+        for i, (id_, image, said) in enumerate(rows)
+    ]
+    for table, flags in (rows, ()), (rows[::-1], ()), ([row | {"id": 0} for row in rows], ("--id-column", "")):
+        path = write(tmp_path / "run.json", table)
+        assert cli("score", "--annotations", path, "--predictions", path, *flags).endswith("accuracy   75.00\n")
+    said = cli("split", "--annotations", path, "--output", tmp_path / "parts.csv", status=2)
+    assert said.endswith("record 1: no image is named: its image is empty\n")
+
+
+def test_equal_questions_without_images_are_not_matched_by_guessing(tmp_path, cli):
+    rows = [{"index": i, "question": "Which?" if i else "Why?", "answer": truth} for i, truth in enumerate("ABC")]
+    said = [{"index": row["index"], "question": row["question"], "prediction": row["answer"]} for row in rows[::-1]]
+    words = (
+        "score",
+        "--annotations",
+        write(tmp_path / "q.json", rows),
+        "--predictions",
+        write(tmp_path / "p.json", said),
+    )
+    assert "--id-column" in cli(*words, status=2)
+    assert cli(*words, "--id-column", "index").endswith("accuracy  100.00\n")
+
+
+def test_questions_held_as_lists(tmp_path):
+    rows = [
+        {"id": 1, "image": "a", "question": ["One?"], "answer": ["x"], "prediction": ["x"]},
+        {
+            "id": 2,
+            "image": "b",
+            "question": ["Two?", "Three?"],
+            "answer": ["y", ["z", "zz"]],
+            "prediction": ["x", "zz"],
+        },
+        {"id": 3, "image": "c", "question": ["Four?"], "answer": ["v", "w"], "prediction": "w"},
+    ]
+    found = read_questions(path := write(tmp_path / "a.json", rows))
+    assert [(q.question_id, q.text, q.answers) for q in found] == [
+        (1, "One?", ("x",)),
+        ("2#1", "Two?", ("y",)),
+        ("2#2", "Three?", ("z", "zz")),
+        (3, "Four?", ("v", "w")),
+    ]
+    assert score(found, read_predictions(path))["accuracy"] == 75
+    with pytest.raises(ValueError, match="record 2: a list of 2 questions needs a list of as many answers"):
+        read_questions(write(path, [rows[0], rows[1] | {"answer": ["y"]}]))
+
+
+def test_datasets_decodes_its_own_json_columns(tmp_path):
+    features = {"image": datasets.Value("string"), "question": datasets.Value("string"), "answer": datasets.Json()}
+    features["answers"] = datasets.List({"answer": datasets.Json()})
+    rows = [{"answer": "yes", "answers": []}, {"answer": 2, "answers": []}]
+    rows.append({"answer": None, "answers": [{"answer": "red"}, {"answer": 3}]})
+    data = datasets.Dataset.from_list(
+        [{"image": "a", "question": "?"} | row for row in rows], datasets.Features(features)
+    )
+    data.save_to_disk(tmp_path / "saved"), data.to_parquet(tmp_path / "a.parquet")
+    for name in "saved", "a.parquet":
+        assert [q.answers for q in read_questions(tmp_path / name)] == [("yes",), ("2",), ("red", "3")]
+
+
+def test_a_hubs_image_folder_brings_its_images(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for split, color in ("train", "red"), ("test", "blue"):
+        (folder := tmp_path / "repository" / split).mkdir(parents=True)
+        Image.new("RGB", (2, 2), color).save(folder / "0.png")
+        (folder / "metadata.csv").write_text(f"file_name,question,answer\n0.png,What?,{color}\n")
+    downloaded = datasets.load_dataset("imagefolder", data_dir="repository", cache_dir="cache")
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_: downloaded)
+    found = read_questions("someone/colors")
+    files = ImageFiles([], found, tmp_path)
+    assert [files.read(at).getpixel((0, 0)) for at in files._index.of(found)] == [(255, 0, 0), (0, 0, 255)]
 
 
 def test_real_vqa_med(shared_data):

@@ -68,6 +68,7 @@ def test_the_demo_draws_no_warning(cli):
 def test_the_walk_from_a_table_to_an_audit(capsys, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # TrainingArguments may write it, for the whole process
     header, *rows = blocks("start.md", "csv")[0].splitlines(keepends=True)
+    rows = [row.replace("color", "colour") for row in rows]  # a word that the tiny tokenizer can split
     Path("images").mkdir()
     for i in range(8):
         Image.new("RGB", (8, 8), (30 * i, 0, 0)).save(f"images/{i}.jpg")
@@ -81,6 +82,7 @@ def test_the_walk_from_a_table_to_an_audit(capsys, monkeypatch):
         return [*words, *{"train": short, "sweep": [*short, "--seeds", "1"]}.get(words[0], ())]
 
     output = run_commands("start.md", capsys, shrink)
+    assert "\nsplit-words " in output and "\ncib-default " in output
     assert "cib against plain" in output and "Use plain." in output and Path("audit.html").exists()
     output = run_commands("audit.md", capsys)
     assert "95% interval" in output and "test_shifted" in output

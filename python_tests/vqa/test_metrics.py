@@ -291,6 +291,7 @@ def test_scoring_needs_no_optional_package(tmp_path):
     [
         ("anls", ["Coca Cola", "Coca Cola Company"], "coca  cola", 1),
         ("anls", ["Coca Cola", "Coca Cola Company"], "CocaCola", 8 / 9),
+        ("anls", ["abcd"], "abcx    ", 7 / 8),  # its script counts these spaces in the length
         ("anls", ["kitten"], "sitting", 4 / 7),
         ("anls", ["abcd"], "abxy", 0.5),  # which the official script keeps
         ("anls", ["Coca Cola"], "Cola", 0),
@@ -350,3 +351,46 @@ def test_text_is_read_as_json_wrote_it_and_matches_its_own_predictions(tmp_path)
     assert (questions[0].text[-1], questions[0].answers) == ("\ufffd", (r"[ -\pi , 0 ]",))
     write_predictions(tmp_path / "p.csv", questions, [rows[0]["answers"], "no"], questions)
     assert score(questions, read_predictions(tmp_path / "p.csv"))["accuracy"] == 50
+
+
+@pytest.mark.parametrize(
+    ("truth", "reply", "right"),
+    [
+        ("cat", "<think>\nA dog? No.\n</think>\n\ncat", True),
+        ("cat", "The prompt opened this.</think> cat", True),
+        ("cat", "<think>Hm.</think><answer> cat </answer>", True),
+        ("cat", "<think>cat</think>dog", False),
+        ("<5", "<5", True),
+        *(("B", reply, True) for reply in ("B. The square one", "(B) square", "B) x", "B: x", "**B.** x", "B\nSo.")),
+        *(("B", reply, True) for reply in ("The answer is B.", "Answer: (B)", "<think>A. No.</think>B. Yes", "b")),
+        ("(B)", "B. The square one", True),
+        *(("A", reply, False) for reply in ("A square", "B. A square", "A.M.", "A or B", "Not A.", "A-frame")),
+        ("B. King", "B. Jones", False),
+    ],
+)
+@pytest.mark.parametrize("metric", [None, "normalized"])
+def test_the_answer_is_read_out_of_a_reply(truth, reply, right, metric):
+    assert (
+        score([question(1, [truth])], [Prediction(question_id=1, answer=reply)], metric=metric)["accuracy"]
+        == 100 * right
+    )
+
+
+def test_replies_that_hold_no_answer_are_counted():
+    questions = [question(i, ["B"]) for i in range(5)]
+    result = score(questions, predicted(questions, ["<think>B", "The square one", "C. Round", "c", "B"]))
+    assert (result["accuracy"], result["unfinished"], result["no_letter"]) == (20, 1, 1)
+
+
+@pytest.mark.parametrize(("truth", "answer"), [("otto's", "otto 's"), ("red,blue", "redblue")])
+def test_normalized_follows_lmms_eval_on_each_benchmark(truth, answer):
+    def accuracy(name, metric="normalized"):
+        return score([question(1, truth, benchmark=name)], [Prediction(question_id=1, answer=answer)], metric=metric)
+
+    assert [accuracy(name)["accuracy"] for name in ("textvqa", "ok-vqa", "vizwiz", "vqa-v2")] == [100, 100, 100, 0]
+    assert (accuracy("textvqa", None)["accuracy"], accuracy("textvqa", "official")["accuracy"]) == (100, 0)
+
+
+def test_predictions_for_another_data_set_score_nothing_whatever_is_allowed():
+    with pytest.raises(ValueError, match="no prediction is for any of the questions"):
+        score([question(1)], [Prediction(question_id=2, answer="yes")], allow_missing=True, allow_unknown=True)

@@ -126,8 +126,7 @@ def test_a_killed_command_leaves_nothing_for_long(monkeypatch, tmp_path, cli):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for folder in Path(f"store{PARTIAL}"), Path(f"x{PARTIAL}-scratch"):  # as SIGKILL leaves them
         (folder / "new" / "store").mkdir(parents=True), (folder / LOCK).touch()
-    for name in "store.partial-k3j_9x2a/store/regions.bin", "store.partial-my_notes/store/notes.txt":
-        Path(name).parent.mkdir(parents=True), Path(name).touch()
+    Path("store.partial-my_notes/store").mkdir(parents=True)
     cli("convert", "f.tsv", "--output", "store")
     with scratch_folder() as first, scratch_folder():
         assert first.exists()
@@ -157,7 +156,7 @@ def test_a_full_disk_is_one_line_and_keeps_what_was_there(toy, trained, cli):
     for size in weights // 2, weights + 5000:  # met by safetensors, and by torch.save
         with files_up_to(size):
             said = cli(*toy.train_arguments("run", "--epochs", 1), status=2)
-        assert said.splitlines()[-1].startswith("cibext: error: cannot write run: no space")
+        assert said.splitlines()[-1].startswith("cibext: error: cannot write run; is the disk full?")
         assert not list(Path("run").glob("checkpoint-*"))
     cli(*toy.train_arguments("run", "--epochs", 1))
 

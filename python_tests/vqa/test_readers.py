@@ -3,6 +3,7 @@ import json
 from collections import Counter
 
 import numpy as np
+import openpyxl
 import pytest
 
 from cibext.vqa import read_predictions, read_questions
@@ -110,6 +111,7 @@ def test_own_data_as_people_save_it(tmp_path, name, text):
         ("d.json", b'{"1": {"image": "a", "question": "b"}, "1": {}}', "a question id occurs twice"),
         ("d.json", json.dumps([asked(1, 2, Question="b")]).encode(), "two fields are named 'question'"),
         ("d.csv", b'image,question,answers\na.jpg,Red?,"[red, blue]"\n', "line 2: .* not a readable list"),
+        ("d.xlsx", b"PK cut short", "not a readable workbook"),
         ("d.parquet", b"PAR1 cut short", "not a whole Parquet"),
         ("d.json", b"[" * 200_000, "nested too deeply"),
         ("d.json", json.dumps([asked(1, 2), asked("1", 2)]).encode(), "record 2: question 1 on image 2 occurs twice"),
@@ -177,8 +179,53 @@ def test_quote_marks_never_join_rows_unsaid(tmp_path):
     (tmp_path / "a.tsv").write_text('image\tquestion\tanswer\na\tWhat?\t"two\nlines"\n')
     assert read_questions(tmp_path / "a.tsv")[0].answers == ("two\nlines",)
     (tmp_path / "a.csv").write_text('image,question,answer\na,It says?,"stop\nb,Size?,12"\n')
-    with pytest.warns(UserWarning, match="line 2: a quote mark joins the lines up to 3"):
+    with pytest.raises(ValueError, match="line 2: a quote mark joins the lines up to 3"):
         read_questions(tmp_path / "a.csv")
+    with (tmp_path / "a.csv").open("a") as file:  # which shows that the file's writer quotes
+        file.write('c,"Red, or blue?",red\n')
+    assert [q.answers for q in read_questions(tmp_path / "a.csv")] == [("stop\nb,Size?,12",), ("red",)]
+
+
+def workbook(path, *sheets):
+    book = openpyxl.Workbook()
+    for table in sheets:
+        sheet = book.create_sheet()
+        for row in table:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_is_read_as_its_table_would_be(tmp_path):
+    table = [["My data"], [], ["Image", "question", "answer", "prediction"], ["a.jpg", "Red, or blue?", "red"], []]
+    table.append(["b.jpg", "How many?", 2.0, 2])
+    path = workbook(tmp_path / "a.XLSX", [["Some notes"]], table)
+    assert [(q.question_id, q.image_id, q.text, q.answers) for q in read_questions(path)] == CLEAN
+    assert [prediction.answer for prediction in read_predictions(path)] == ["", "2"]
+    for sheets, message in (
+        ([table, table], "a table on each of the sheets"),
+        ([[["a", "b"]]], "no sheet has a header"),
+        ([[*table, [None, "Why?", "so"]]], "row 7: no image"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read_questions(workbook(path, *sheets))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("column", [0, 1, 2])
+def test_a_huge_cell_is_refused_where_it_would_be_used(tmp_path, delimiter, column):
+    row = ["a.jpg", "What?", "red"]
+    row[column] = f"\"['{'x/' * 600_000}']\""
+    (path := tmp_path / "a.csv").write_text("\n".join(map(delimiter.join, [["image", "question", "answers"], row])))
+    with pytest.raises(ValueError, match="line 2: a cell holds 1,200,004 characters, and the limit is 1,000,000"):
+        read_questions(path)
+
+
+def test_an_image_in_base64_is_no_obstacle_to_scoring(tmp_path):
+    (path := tmp_path / "a.tsv").write_text(f"image\tquestion\tanswer\n{'/9j/' * 400_000}\tWhat?\tB\n")
+    assert read_questions(path, require_images=False)[0].image_id == ""
+    with pytest.raises(ValueError, match="no image's name"):
+        read_questions(path)
 
 
 def test_columns_of_any_name(tmp_path):

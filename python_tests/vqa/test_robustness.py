@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from cibext import consistency_loss
+from cibext.vqa import AnswerPrior, PriorCorrection
 from cibext.vqa._config import Settings
 from cibext.vqa._data.records import Question
-from cibext.vqa._training import consistency, priors
+from cibext.vqa._training import consistency
 from cibext.vqa._training.augment import Augmenter
 from cibext.vqa._training.classifier.batches import Batcher
 from cibext.vqa._training.generative import prompts
@@ -67,11 +68,15 @@ def test_split_words_spell_the_same_and_follow_the_rate_and_the_room(make):
     tokenizer = make()
     augmenter = Augmenter(Settings(split_words=0.25), tokenizer, [Question(question_id=0, image_id="0", text=TEXT)])
     ids = tokenizer(" picture" * 400)["input_ids"]
-    cut = [token for own in augmenter.pieces(ids, TEXT, 0, 999) for token in own]
+
+    def pieces(text, draw, room):
+        return augmenter.splitter.pieces(ids, augmenter.cutting(text, draw, room))
+
+    cut = [token for own in pieces(TEXT, 0, 999) for token in own]
     assert tokenizer.decode(cut) == tokenizer.decode(ids) and 70 < len(cut) - len(ids) < 130
-    assert sum(map(len, augmenter.pieces(ids, TEXT, 0, 5))) == len(ids) + 5
-    assert augmenter.pieces(ids, TEXT, 0, 999) != augmenter.pieces(ids, TEXT, 1, 999)
-    assert augmenter.pieces(ids, "Why?", 0, 999) == augmenter.pieces(ids, TEXT, None, 999) == [[i] for i in ids]
+    assert sum(map(len, pieces(TEXT, 0, 5))) == len(ids) + 5
+    assert pieces(TEXT, 0, 999) != pieces(TEXT, 1, 999)
+    assert pieces("Why?", 0, 999) == pieces(TEXT, None, 999) == [[i] for i in ids]
 
 
 @pytest.mark.parametrize(
@@ -160,15 +165,18 @@ def test_consistency_with_dropped_words_draws_a_warning(toy, tmp_path, cli):
 
 
 def test_a_token_gains_by_its_rarity_after_the_same_beginning():
-    counted = {"type": {"t": {"01": 8, "02": 2, "1": 5, "3": 1}}}
-    correct = priors.token_correction(counted, 0.5, lambda answer: list(map(int, answer)))
-    scores, key = torch.tensor([0.4, 0.3, 0.27, 0.03]).log().expand(2, 4), ("type", "t")
+    prior = AnswerPrior._of({"words": {"t": {"01": 8, "02": 2, "1": 5, "3": 1}}}, lambda answer: list(map(int, answer)))
+    scores = torch.tensor([0.4, 0.3, 0.27, 0.03]).log().expand(2, 4)
 
-    def gains(keys, generated):
-        return (correct(keys, torch.tensor(generated), scores) - scores).mul(2).exp()
+    def gains(correct, ids):
+        return (correct(torch.tensor(ids), scores) - scores).mul(2).exp()
 
-    assert_close(gains([key, None], [[], []]), torch.tensor([[1.0, 10 / 5, 1, 0], [1, 1, 1, 0]]))  # 3 is implausible
-    assert_close(gains([key, key], [[0], [2]]), torch.tensor([[1.0, 1, 8 / 2, 0], [1, 1, 1, 0]]))
+    first = gains(PriorCorrection(prior, ["t", "other"], 0.5), [[9], [9]])
+    assert_close(first, torch.tensor([[1.0, 10 / 5, 1, 0], [1, 1, 1, 0]]))  # 3 is implausible
+    correct = PriorCorrection(prior, ["t"], 0.5)  # with two beams
+    for prompt in [9], [8, 8, 8]:
+        assert_close(gains(correct, [prompt] * 2), first[[0, 0]])
+        assert_close(gains(correct, [[*prompt, 0], [*prompt, 2]]), torch.tensor([[1.0, 1, 8 / 2, 0], [1, 1, 1, 0]]))
     assert not math.isinf(scores.sum())
 
 

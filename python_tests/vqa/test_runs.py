@@ -128,7 +128,7 @@ def test_the_second_releases_sweep_resumes_to_its_result(second_release, schedul
     assert_same_losses(run, log)
     after = load("sweep/sweep.json")
     assert (after["version"], after["tested"]) == (1, before["tested"])
-    assert after["result"]["test"]["plain"]["clean"] == before["result"]["test"]["plain"]["clean"]
+    assert after["result"]["test"]["plain"]["clean"]["runs"] == before["result"]["test"]["plain"]["clean"]["runs"]
 
 
 def test_the_first_releases_stores_open(released, cli):

@@ -31,26 +31,32 @@ def settings(monkeypatch):
 
 def test_each_methods_options_go_to_its_own_candidates(settings):
     found = settings("--epochs 5 --tap final --no-vision-branch --typos 0.3")
-    assert len({repr(own.recorded()) for own in found.values()}) == len(found) - 1 == 12  # but for prior correction
-    plain, noise, hinge = (found[name].recorded() for name in ("plain", "cib-noise", "dvqa-hinge"))
+    assert list(found) == ["plain", "blind", "prior-correction", "cib-default", "dvqa", "dvqa-answer-aware"]
+    assert len({repr(own.recorded()) for own in found.values()}) == 5  # prior correction trains nothing
+    plain, cib, aware = (found[name].recorded() for name in ("plain", "cib-default", "dvqa-answer-aware"))
     assert (plain["cib"], plain["dvqa"], plain["typos"], found["blind"].blind) == (None, None, 0.3, True)
-    assert noise["cib"] == {"tap": "final", "noise_std": 1} and noise["dvqa"] is None
-    assert found["cib-default"].recorded()["cib"] == {"tap": "final"}
-    assert hinge["dvqa"] == {"tau": 3, "vision_branch": False, "hinge": True}
+    assert (cib["cib"], cib["dvqa"]) == ({"tap": "final"}, None)
+    assert aware["dvqa"] == {"tau": 3, "vision_branch": False, "answer_aware": True}
+    assert list(settings("--cib --beta 1e-3")) == ["plain", "blind", "cib-0.001"]
     assert list(settings("--betas 0 1e-3")) == ["plain", "blind", "cib-0", "cib-0.001"]
     assert settings("--tap final --candidate 'mine=--cib --tap unimodal'")["mine"].tap == "unimodal"
-    assert "dvqa-type-candidates" not in settings("", generative=True)
+    found = settings("", generative=True)
+    assert list(found) == ["plain", "blind", "split-words", "prior-correction", "cib-default", "dvqa"]
+    assert (found["dvqa"].sample_weight, found["prior-correction"].prior_correction) == (None, 0.7)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_older_sweep_keeps_its_default_candidates(settings, tmp_path, version):
     write(tmp_path / "sweep.json", {"format": "cibext-sweep", "version": version})
-    older, new = (settings(line, generative=True) for line in (f"--output {tmp_path}", ""))
-    kept = ["cib-default" if name == "cib-0.0001" else name for name in older if name != "cib-visual-only"]
-    assert list(new) == [*kept, "split-words", "consistency", "prior-correction"] and len(older) == 11
-    old = {"beta": 1e-4, "normalize": True, "detach_text": False, "queue": 0}
-    assert older["cib-noise"].cib_options() == old | {"noise_std": 0.1} and older["cib-noise"].estimator_lr == 2e-3
-    assert (new["consistency"].consistency, new["prior-correction"].prior_correction) == (3, 0.7)
+    older = settings(f"--output {tmp_path}", generative=True)
+    cib = "cib-0.0001 cib-0.01 cib-noise cib-visual-only" if version < 4 else "cib-default cib-0.01 cib-noise"
+    names = f"plain blind augmentation {cib} dvqa dvqa-weight-1 dvqa-answer-aware dvqa-hinge"
+    assert " ".join(older) == names + " split-words consistency prior-correction" * (version > 2)
+    old = {"beta": 1e-4, "normalize": True, "detach_text": False, "queue": 0} if version < 4 else {}
+    assert older["cib-noise"].cib_options() == old | {"noise_std": 0.1}
+    assert older["cib-noise"].estimator_lr == (2e-3 if version < 4 else None)
+    classifiers = settings(f"--output {tmp_path}")
+    assert len(classifiers) == 13 and classifiers["prior-correction"].prior_correction == 1
 
 
 def scores(clean, gain, spread=0.005, goal="perturbed"):
@@ -121,7 +127,7 @@ def test_it_resumes_tests_once_and_prints_a_command_that_trains_the_same_weights
     result = json.loads(cli(*words, "--json").splitlines()[0])
     assert len(asked) == 13 and result["goal"] == "shifted" and result["command"] in said
     stored = json.loads((tmp_path / "sweep" / "sweep.json").read_text())
-    assert (stored["version"], stored["cibext"]) == (4, cibext.__version__) and stored["result"]["test"] == result[
+    assert (stored["version"], stored["cibext"]) == (5, cibext.__version__) and stored["result"]["test"] == result[
         "test"
     ]
     for more in ["--betas", 0.1], ["--max-cost", 5], ["--test-also", "free"], ["--no-test"]:
@@ -130,6 +136,12 @@ def test_it_resumes_tests_once_and_prints_a_command_that_trains_the_same_weights
 
     cli(*shlex.split(result["command"])[1:])
     assert (tmp_path / "sweep-choice" / "model.safetensors").read_bytes() == first.read_bytes()
+
+
+def test_a_sweep_has_scores_notes_on_each_runs_answers(words, cli, monkeypatch):
+    monkeypatch.setattr(answering.Model, "answers", lambda _, asked, journal: [f"{q.answers[0]}." for q in asked])
+    said = cli(*words, "--seeds", 1, "--candidate", "same=", "--no-test")
+    assert "plain-0-validation: spelling (case, punctuation, articles) costs points" in said
 
 
 def test_it_asks_again_about_images_that_were_replaced(toy, words, cli, tmp_path):
@@ -171,7 +183,7 @@ def test_a_folder_of_other_files_or_a_newer_sweep_is_left_alone(words, cli, tmp_
     (folder := tmp_path / "sweep").mkdir()
     write(folder / "notes.json", {})
     assert "holds other files" in cli(*words, status=2)
-    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 5}, "upgrade cibext"):
+    for state, message in ([], "not written by"), ({"format": "cibext-sweep", "version": 6}, "upgrade cibext"):
         write(folder / "sweep.json", state)
         assert message in cli(*words, status=2)
     assert len(list(folder.iterdir())) == 2

@@ -291,7 +291,9 @@ def test_a_new_head_is_not_reported_but_other_random_weights_are(toy, trained, t
     options = ["--model", tmp_path / "base", "--tokenizer", trained, "--epochs", 1]
     assert "weights" not in cli(*toy.train_arguments(tmp_path / "a", *options))
     deeper = write(tmp_path / "c.json", {"l_layers": 2})
-    assert "such as lxmert.encoder.layer.1." in cli(*toy.train_arguments(tmp_path / "b", *options, "--config", deeper))
+    words = toy.train_arguments(tmp_path / "b", *options, "--config", deeper)
+    assert "no weights for lxmert.encoder.layer.1." in cli(*words, status=2)
+    cli(*words, "--allow-random-weights")
     assert "REPORT" not in caplog.text
 
 
@@ -304,6 +306,56 @@ def test_train_says_what_it_leaves_out_and_where_the_model_is(toy, tmp_path, cli
     assert "2 of split train. Left out: 2 of split test, 1 with no split, 1 of split trian" in said
     assert "warm-up of 9 steps outlasts the run's 2" in said and f"the model is in {tmp_path / 'run'}\n" in said
     assert json.loads((tmp_path / "run" / "run.json").read_text())["answers"] == ["train"]
+
+
+def test_the_test_split_is_trained_on_only_by_name(toy, tmp_path, cli):
+    words = toy.train_arguments(tmp_path / "run")
+    words[words.index("--annotations") + 1] = write(tmp_path / "q.json", [asked(0, 0, answer="a", split="test")])
+    assert "give --split test" in cli(*words, status=2) and not (tmp_path / "run").exists()
+    assert "1 questions" in cli(*words, "--split", "test")
+
+
+def test_the_default_warm_up_fits_a_short_run_and_an_older_run_keeps_its_own(toy, tmp_path, cli, monkeypatch):
+    def peak(run):
+        words = toy.train_arguments(tmp_path / run)
+        del words[(at := words.index("--warmup-steps")) : at + 2]
+        cli(*words)
+        return max(entry["learning_rate"] for entry in json.loads((tmp_path / run / "log.json").read_text()))
+
+    assert peak("new") == pytest.approx(1e-2)
+    toy.train(tmp_path / "old", "--warmup-steps", 1000)
+    write(file := tmp_path / "old" / "run.json", json.loads(file.read_text()) | {"version": 4})
+    assert peak("old") == pytest.approx(5e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--pairing matched --queue 8", "queue holds mean tokens"),
+        ("--terms alignment --upper l1out", "has no effect"),
+        ("--noise-std 1 2 3", "one standard deviation, or two"),
+        ("--tap unimodal", "has no tap 'unimodal'"),
+    ],
+)
+def test_options_of_cib_that_conflict_are_refused_before_features_are_made(toy, tmp_path, cli, flags, message):
+    words = toy.train_arguments(tmp_path / "run", "--cib", *flags.split(), "--network", "absent", backbone="uniter")
+    del words[(at := words.index("--features")) : at + 2]
+    assert message in cli(*words, status=2)
+
+
+def test_a_config_key_that_the_model_lacks_is_refused(toy, tmp_path, cli):
+    config = write(tmp_path / "c.json", CONFIGS["lxmert"] | {"x_layer": 1})
+    assert "has no setting x_layer" in cli(*toy.train_arguments(tmp_path / "run", "--config", config), status=2)
+
+
+def test_a_fault_in_a_loaders_worker_is_told_as_any_other(toy, trained, tmp_path, cli, monkeypatch):
+    def damaged(self, samples):
+        raise ValueError("image 3 is damaged")
+
+    monkeypatch.setattr(classifier.Batcher, "__call__", damaged)
+    predict = "predict", *toy.data, "--model", trained, "--output", tmp_path / "p.json"
+    for words in toy.train_arguments(tmp_path / "run"), predict:
+        assert cli(*words, "--workers", 1, status=2).endswith("\ncibext: error: image 3 is damaged\n")
 
 
 def test_original_checkpoints_and_word_vectors(toy, tmp_path):
@@ -325,7 +377,7 @@ def test_original_checkpoints_and_word_vectors(toy, tmp_path):
         (["--beta", 1], "--beta would do nothing without --cib"),
         (["--no-vision-branch"], "--no-vision-branch would do nothing without --dvqa"),
         (["--accumulate", 3], "not a multiple"),
-        (["--split", "val"], "(there are test, train, all); choose one with --split"),
+        (["--split", "val"], "(there are test, train, all)\n"),
         (["--min-answer-count", 99], "no answer occurs 99 times; lower --min-answer-count"),
         (["--model", "./absent"], "no such file or folder"),
         (["--max-tokens", 40], "from 3 to 32"),

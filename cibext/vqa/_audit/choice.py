@@ -9,6 +9,7 @@ from cibext.vqa._audit import intervals
 from cibext.vqa._audit.measures import Outcome
 from cibext.vqa._audit.wording import aligned, signed
 from cibext.vqa._messages import SettingError
+from cibext.vqa._scoring.report import notes
 
 Scores = Mapping[str, tuple[np.ndarray, np.ndarray]]  # of one run: for each measure, the questions' scores and images
 _GOALS = {"shifted": "accuracy under shift", "perturbed": "the mean of the perturbed probes"}
@@ -79,6 +80,7 @@ def text(result: Mapping[str, Any]) -> str:
         lines.append("A blind model is not clearly worse than plain: these questions may not need their images.")
     if len(result["seeds"]) == 1:
         lines.append("With one seed, the intervals leave out how much runs differ.")
+    lines += [f"{run}: {note}." for run, found in result.get("remarks", {}).items() for note in notes(found)]
     for title in (title for title in ("validation", "test") if title in result):
         measures = [name for name in ("clean", "perturbed", "shifted") if name in table["plain"]]
         rows = [[title, *(cell for name in measures for cell in (name, "against plain"))]]

@@ -71,7 +71,9 @@ def difference(baseline: np.ndarray, other: np.ndarray, images: np.ndarray, *, p
         p_value, half = 2 * t.sf(abs(mean)), t.isf(ALPHA / 2)
     # If only k images differ, all of them go one way by chance once in 2^(k − 1).
     floor = 0.5 ** (int((abs(np.bincount(images, gaps)) > 1e-9).sum()) - 1)
-    half = max(half, abs(mean)) if floor > ALPHA else half
+    # Up to this share of all images may be of a kind that none of these is: one that differs, or goes the other way.
+    unseen = 1 - (ALPHA / 2) ** (1 / count)
+    half = max(half, abs(mean), unseen) if floor > ALPHA else max(half, 2 * unseen * abs(mean))
     interval = [100 * float(np.clip(mean + side * half, -1, 1)) for side in (-1, 1)]
     return {"difference": 100 * mean, "interval": interval, "p_value": float(min(1, max(p_value, floor)))}
 

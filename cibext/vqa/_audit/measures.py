@@ -9,7 +9,7 @@ import numpy as np
 from cibext.vqa._audit import intervals, wording
 from cibext.vqa._audit.probes import PERTURBED, Probes, is_changed
 from cibext.vqa._data.records import Question, type_key
-from cibext.vqa._scoring.accuracy import Scored, scored
+from cibext.vqa._scoring.accuracy import Scored, remarks, scored
 from cibext.vqa._scoring.answers import lenient_form
 from cibext.vqa._scoring.robustness import consensus, rephrasing_groups
 from cibext.vqa._training.targets import best_answer
@@ -28,6 +28,7 @@ class Outcome:
         rows = scored(flatten(probes), answers, metric)
         variants = (rows[start : start + count] for start in range(0, len(rows), count))
         self.rows = {name: [next(variants) for _ in range(len(probe) // count)] for name, probe in probes.items()}
+        self.remarks = remarks(rows[:count], answers[:count], metric)  # on the clean answers, which come first
         self.perturbed = [name for name in probes if name in PERTURBED]
         self.names = [*probes, *["perturbed"] * bool(self.perturbed)]  # what `scores` and `flips` take
 
@@ -86,6 +87,7 @@ def measure(outcome: Outcome, training: Sequence[Question]) -> dict[str, Any]:
             probes[name] |= {"flips": flipped, "questions": int(chosen.sum())}
             baseline[name] = 100 * float(guessed[chosen].mean())
     result = {"questions": len(clean), "images": int(images.max()) + 1, "metric": outcome.metric, "probes": probes}
+    result |= outcome.remarks
     result |= {"perturbed": figures("perturbed")} if outcome.perturbed else {}
     result |= {"commonest_answer": baseline, "question_types": _by_type(outcome, guessed)}
     return result | {"findings": wording.findings(result)}

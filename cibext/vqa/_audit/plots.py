@@ -15,9 +15,9 @@ from PIL.Image import Image
 
 from cibext.vqa._audit.drawing import GREY, grid, legend, literal, palette
 from cibext.vqa._data.records import grouped
+from cibext.vqa._legacy import RENAMED_TERMS
 
 _NOT_TERMS = ("step", "epoch", "learning_rate", "grad_norm")
-_RENAMED = {"cib": "cib/loss"} | {term: f"cib/{term}" for term in ("upper_v", "upper_l", "lower_vl", "skl")}
 _DASHES = ("-", (0, (3, 2)), (0, (1, 1.5)), (0, (5, 2, 1, 2)))
 _MARKERS = "os^D"
 _RANKS = {"largest": "magenta", "second largest": "limegreen"}
@@ -43,8 +43,10 @@ def _line_styles(count: int) -> list[dict[str, Any]]:
 
 
 def loss_curves(logs: Mapping[str, Sequence[Mapping[str, float]]]) -> Figure:
-    """A panel for each term and a line for each run. Up to version 3, a classifier's log has the `_RENAMED` keys."""
-    logs = {name: [{_RENAMED.get(k, k): x for k, x in entry.items()} for entry in log] for name, log in logs.items()}
+    """A panel for each term and a line for each run."""
+    logs = {
+        name: [{RENAMED_TERMS.get(k, k): x for k, x in entry.items()} for entry in log] for name, log in logs.items()
+    }
     terms = list(dict.fromkeys(key for log in logs.values() for entry in log for key in entry if key not in _NOT_TERMS))
     figure, panels = grid(len(terms), 4, (2.6, 2.2))
     styles = dict(zip(logs, _line_styles(len(logs)), strict=True))

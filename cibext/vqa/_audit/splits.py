@@ -57,7 +57,7 @@ def split(
 def hold_out(questions: Sequence[Question], share: float, *, by_name: bool = False) -> tuple[list, list]:
     """The questions to train on, and those about `share` of the scenes, as `split` tells them. Names decide which.
 
-    `by_name` takes every image for a scene of its own, as runs did up to version 2.
+    `by_name` takes every image for a scene of its own.
     """
     names = [str(image_name(question)) for question in questions]
     scenes = names if by_name else _scenes(questions)
@@ -113,7 +113,9 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
                 fault = f"question {some([before.question_id])} would not be read back from {path} as it is"
                 if any(map(FORMULA.match, (before.text or "", str(before.image_id), *before.answers))):
                     fault += ", since a table marks text that a spreadsheet would run"
-                raise SettingError(fault, "end {output} in .jsonl")
+                raise SettingError(
+                    fault, "" if path.suffix.lower() == ".jsonl" or embedded else "end {output} in .jsonl"
+                )
 
 
 def _row(q: Question, content: Mapping[str, bytes], several: bool) -> dict[str, Any]:

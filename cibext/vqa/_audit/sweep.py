@@ -2,17 +2,13 @@
 
 A sweep's folder has `runs/NAME-SEED/`; `answers/`, what each model said to the probes; `shared/`, features and
 encodings, which may be deleted; and `sweep.json`, with `format`, `version`, `cibext`, the `result`, and from the
-moment that the test part is touched `tested`, a digest of what was tried.
-
-Up to version 3, every run takes `old_cib_defaults`, and the default candidates for CIB all have a beta of their own.
-Up to version 2, the default candidates lack `candidates.STUDIED`, and such a sweep keeps the ones it began with.
-A sweep of version 1 divides and reads its training data as runs of version 2 do. Its answers are asked again, since
-their keys leave out the images.
+moment that the test part is touched `tested`, a digest of what was tried. `Legacy` has the rules that older
+sweeps keep.
 """
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -25,6 +21,7 @@ from cibext.vqa._data.records import Question
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._files import claimed, scratch_folder, write_json
 from cibext.vqa._formats import Format
+from cibext.vqa._legacy import Legacy
 from cibext.vqa._messages import SettingError, say
 from cibext.vqa._scoring.accuracy import choose_metric
 from cibext.vqa._training import driver
@@ -33,11 +30,15 @@ from cibext.vqa._training.generative import generate
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import OWN_NAMES
 
-FORMAT = Format("sweep", 4, "sweep.json")
+FORMAT = Format("sweep", 5, "sweep.json")
 
 
 def state_of(folder: Path) -> dict[str, Any]:
     return FORMAT.read(folder) if (folder / FORMAT.file).exists() else FORMAT.head()
+
+
+def legacy_of(folder: Path) -> Legacy:
+    return Legacy.of("sweep", state_of(folder)["version"])
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,11 @@ class Sweep:
     validation: Part
     test: Part | None
     rules: Choosing
+    _remarks: dict[str, dict[str, float]] = field(default_factory=dict)  # on the answers of each run to each part
 
     def run(self) -> dict[str, Any]:
         for part in filter(None, (self.validation, self.test)):
-            choose_metric([*part.questions, *part.shifted], self.rules.metric)  # fails now if they cannot be scored
+            self._metric([*part.questions, *part.shifted])  # fails now if they cannot be scored
         with claimed(self.folder, FORMAT.file):
             write_json(self.folder / FORMAT.file, state := state_of(self.folder))
             if state.get("tested", self._plan()) != self._plan():
@@ -76,6 +78,7 @@ class Sweep:
                 tested = [name for name in self.candidates if name in wanted]
                 scores = {name: [self._audit(name, seed, "test", self.test) for seed in self.seeds] for name in tested}
                 result["test"] = choice.against_plain(scores)
+            result["remarks"] = {run: found for run, found in self._remarks.items() if found}
             write_json(self.folder / FORMAT.file, state | {"result": result})
         return result
 
@@ -98,8 +101,7 @@ class Sweep:
                 say(driver.train(self.training, self.held_out, self.run_of(name, seed), self._settings(name, seed)))
             scores[name].append(self._audit(name, seed, "validation", self.validation))
         asked = self.validation.questions
-        metric = choose_metric(asked, self.rules.metric, generated=self.candidates["plain"].kind == "generative")
-        guess = choice.against_guessing(scores, guessing(asked, self.training, metric)[0])
+        guess = choice.against_guessing(scores, guessing(asked, self.training, self._metric(asked))[0])
         return {"seeds": list(self.seeds)} | choice.choose(scores, self.rules.max_cost) | {"commonest_answer": guess}
 
     def _audit(self, name: str, seed: int, title: str, part: Part) -> choice.Scores:
@@ -110,10 +112,17 @@ class Sweep:
         if not path.exists() or (kept := read_json(path)).get("key") != key:
             write_json(path, kept := {"key": key, "answers": model.answers(questions, path)})
             generate.forget(path)
-        metric = choose_metric(questions, self.rules.metric, generated=model.generative)
+        metric = self._metric(questions)
         count = len(questions) - len(part.shifted)
         shifted = Outcome({"clean": list(part.shifted)}, kept["answers"][count:], metric) if part.shifted else None
-        return choice.scores_of(Outcome(asked, kept["answers"][:count], metric), shifted)
+        outcome = Outcome(asked, kept["answers"][:count], metric)
+        self._remarks[path.stem] = outcome.remarks
+        return choice.scores_of(outcome, shifted)
+
+    def _metric(self, questions: Sequence[Question]) -> str:
+        """One for all candidates, whatever kinds of model they are."""
+        generated = any(candidate.kind == "generative" for candidate in self.candidates.values())
+        return choose_metric(questions, self.rules.metric, generated=generated)
 
     def _plan(self) -> str:
         """Settings are not in it, since each run checks its own."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from cibext.vqa._audit.probes import NAMES, PERTURBED
 from cibext.vqa._messages import printable
+from cibext.vqa._scoring.report import notes
 
 Result = Mapping[str, Any]
 _NOTABLE, _LARGE = 3, 10  # points
@@ -24,12 +25,8 @@ def signed(found: Result) -> str:
 
 
 def findings(result: Result) -> list[str]:
-    return [*_of_image(result), _of_guessing(result), *_of_changes(result), *_of_rarity(result)]
-
-
-def _most_lost(change: Result, images: int) -> float:
-    """Where none of n images shows a loss, up to 3 in n still may."""
-    return max(-change["interval"][0], 300 / images)
+    doubts = [f"Note: {note}." for note in notes(result)]
+    return [*_of_image(result), _of_guessing(result), *_of_changes(result), *_of_rarity(result), *doubts]
 
 
 def _of_image(result: Result) -> Iterator[str]:
@@ -40,7 +37,7 @@ def _of_image(result: Result) -> Iterator[str]:
     scores = f"it scores {probes['clean']['accuracy']:.1f}% with the right image, {scores}."
     mildest = max(asked, key=lambda name: asked[name]["change"]["difference"])
     change, flips = asked[mildest]["change"], max(asked.values(), key=lambda found: found["flips"])
-    most = _most_lost(change, result["images"])
+    most = -change["interval"][0]
     if change["difference"] <= -_NOTABLE and change["interval"][1] < 0:
         yield f"This model uses the image: {scores}"
     elif most >= _LARGE:
@@ -65,7 +62,7 @@ def _of_changes(result: Result) -> Iterator[str]:
     if worst := sorted(costs, key=lambda name: -costs[name])[:3]:
         yield f"It loses most points on: {', '.join(f'{label(name)} ({costs[name]:.1f})' for name in worst)}."
     elif changes:
-        most = min(100, max(_most_lost(found, result["images"]) for found in changes.values()))
+        most = max(0, *(-found["interval"][0] for found in changes.values()))
         yield f"No perturbation is shown to cost it accuracy. These images leave room for a loss of {most:.1f} points."
 
 

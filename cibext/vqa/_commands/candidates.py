@@ -7,7 +7,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from cibext.vqa._commands import flags
-from cibext.vqa._config import Candidate, Cib, Data, Dvqa, Kind, Settings, names
+from cibext.vqa._config import Candidate, Cib, Data, Dvqa, Kind, Settings, names, with_betas
+from cibext.vqa._legacy import Legacy
 from cibext.vqa._messages import located
 
 Recipes = dict[str, dict[str, Any]]
@@ -15,34 +16,22 @@ _METHODS = {"cib": Cib, "dvqa": Dvqa}
 # What all candidates must share to be compared.
 _FIXED = (*names(Data), "features", "images", "validation", "validation_questions", "seed", "blind")
 
-# What the SmolVLM study in docs/evidence.md adds to a generative model's default candidates.
-STUDIED: Recipes = {
-    "split-words": {"split_words": 0.25},
-    "consistency": {"split_words": 0.25, "consistency": 3.0},
-    "prior-correction": {"prior_correction": 0.7},
-}
 
-
-def usual(settings: Settings, kind: Kind, betas: Sequence[float], *, everything: bool, older: bool) -> Recipes:
-    """The candidates for the methods that are asked for, or else `everything`. `older` is up to version 3."""
+def usual(settings: Settings, kind: Kind, betas: Sequence[float], legacy: Legacy, *, everything: bool) -> Recipes:
+    """The baselines, and the methods that are asked for or else `everything`, as they did best in docs/evidence.md."""
     recipes: Recipes = {"plain": {}, "blind": {"blind": True}}
-    if everything:
-        recipes["augmentation"] = {"drop_words": 0.1, "typos": 0.1, "image_noise": 0.5 if kind == "regions" else 0.05}
-    if kind != "generative" and (everything or settings.dvqa):
-        recipes["prior-correction"] = {"prior_correction": 1.0}
-    if everything or settings.cib or betas:
-        tried = betas or ((1e-4 if older else None, 1e-2) if settings.beta is None else (settings.beta,))
-        own: list[dict] = [{"cib": True} if beta is None else {"cib": True, "beta": beta} for beta in tried]
-        labels = ("default" if beta is None else f"{beta:g}".replace("+", "") for beta in tried)
-        recipes |= {f"cib-{label}": recipe for label, recipe in zip(labels, own, strict=True)}
-        if not betas:
-            recipes["cib-noise"] = own[0] | {"noise_std": [0.1 if kind == "generative" else 1.0]}
-        if not betas and (older or kind != "generative"):  # a decoder's text is left alone by default
-            recipes["cib-visual-only"] = own[-1] | {"text_weight": 0.0}
+    if legacy.many_candidates:
+        return recipes | legacy.candidates(settings, kind, betas, everything)
+    if everything and kind == "generative":  # a classifier's tokenizer may have no subwords
+        recipes["split-words"] = {"split_words": 0.25}
     if everything or settings.dvqa:
-        recipes |= {"dvqa": {"dvqa": True}, "dvqa-weight-1": {"dvqa": True, "sample_weight": 1.0}}
-        variants = "answer_aware", "hinge", *["type_candidates"] * (kind != "generative")
-        recipes |= {f"dvqa-{name.replace('_', '-')}": {"dvqa": True, name: True} for name in variants}
+        recipes["prior-correction"] = {"prior_correction": 0.7}
+    if everything or settings.cib or betas:
+        recipes |= with_betas(betas or [settings.beta])
+    if everything or settings.dvqa:
+        recipes["dvqa"] = {"dvqa": True}
+        if kind != "generative":
+            recipes["dvqa-answer-aware"] = {"dvqa": True, "answer_aware": True}
     return recipes
 
 

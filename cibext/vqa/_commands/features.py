@@ -6,7 +6,7 @@ from typing import Literal
 
 from cibext.vqa._commands.outputs import check_unowned
 from cibext.vqa._commands.reading import read_split
-from cibext.vqa._config import GRID, NETWORK, Config, Data, Grid, required, setting
+from cibext.vqa._config import Config, Data, Grid, required, setting
 from cibext.vqa._features.sources import convert
 from cibext.vqa._files import scratch_folder
 
@@ -42,5 +42,5 @@ class Extract(Grid, Data):
         with scratch_folder() as scratch:
             images = ImageFiles(self.images, questions, scratch)
             wanted = sorted(set(images._index.of(questions))) or range(len(images._paths))
-            count = GridNetwork(self.network or NETWORK, self.grid or GRID).extract(images, wanted, self.output)
+            count = GridNetwork(self).extract(images, wanted, self.output)
         return f"{count:,} images in {self.output}"

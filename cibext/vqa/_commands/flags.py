@@ -1,20 +1,18 @@
-"""From a dataclass of settings to flags and YAML keys, through jsonargparse, and back."""
+"""From a dataclass of settings to flags, through jsonargparse, and back."""
 
 import argparse
 import inspect
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-import yaml
 from jsonargparse import ActionYesNo, ArgumentParser, DefaultHelpFormatter
 
+from cibext.vqa._commands.settings_file import read_settings
 from cibext.vqa._config import C, Columns, Config, Settings, names
-from cibext.vqa._messages import located, some
 
 _METAVARS = {int: "N", float: "X", str: "TEXT", Path: "PATH"}
 
@@ -33,14 +31,15 @@ def parse(kind: type[C], flags: Sequence[str], command: str) -> C:
 
 def given(kind: type[Config], flags: Sequence[str], command: str) -> dict[str, Any]:
     """The settings that these flags, and the files that they name, give a value."""
+    parser = parser_of(kind, command)
     try:
-        values = parser_of(kind, command).parse_args(list(flags), defaults=False).as_dict()
+        values = parser.parse_args(list(flags), defaults=False).as_dict()
     except argparse.ArgumentError as error:
         raise ValueError(str(error)) from None
-    for path in reversed(values.pop("settings", [])):
-        with located(path, yaml.YAMLError):
-            values = given(kind, words(_read_yaml(path, kind)), command) | values
-    return values
+    filed: dict[str, Any] = {}
+    for path in values.pop("settings", []):
+        filed |= read_settings(path, kind, parser)
+    return {name: value for name, value in filed.items() if value is not None} | values
 
 
 def words(values: Mapping[str, Any]) -> list[str]:
@@ -117,27 +116,3 @@ def _number(kind: type, least: float, most: float) -> Callable[[Any], float]:
         raise argparse.ArgumentTypeError(f"must be a {'whole ' * (kind is int)}number {limits}, not {text}")
 
     return number
-
-
-def _read_yaml(path: Path, kind: type[Config]) -> dict[str, Any]:
-    """Values stay text, as on a command line: YAML would make 8 of 010, 1.1 of a folder 1.10, and false of "no"."""
-    text, switches = path.read_text(encoding="utf-8-sig"), {item.name for item in fields(kind) if item.type is bool}
-    if not isinstance(yaml.safe_load(text), dict):
-        raise ValueError("expected lines such as `batch-size: 8`")
-    values: dict[str, Any] = {}
-    for key, node in cast(Any, yaml.compose(text, yaml.SafeLoader)).value:  # repeats too
-        name, shown = key.value.lower().lstrip("-").replace("-", "_"), some([key.value])
-        if negated := name.startswith("no_") and name[3:] in switches:
-            name = name[3:]
-        if name not in names(kind) or name in values:
-            raise ValueError(f"{shown} is set twice" if name in values else f"there is no setting {shown}")
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise ValueError(f"{shown} takes plain values: put text that has braces or a colon in quotes")
-        texts = [os.path.expanduser(item.value) for item in items if not item.tag.endswith(":null")]
-        values[name] = texts[0] if len(texts) == 1 else texts
-        if name in switches and texts:
-            if (on := yaml.SafeLoader.bool_values.get(str(values[name]).lower())) is None:
-                raise ValueError(f"{shown} takes true or false, not {some(texts)}")
-            values[name] = on != negated
-    return values

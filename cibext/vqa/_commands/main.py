@@ -5,6 +5,7 @@ from typing import Any
 
 from cibext._bench import commands as core
 from cibext.vqa._commands import COMMANDS, flags
+from cibext.vqa._config import names
 from cibext.vqa._messages import SettingError, printable, say
 
 
@@ -22,13 +23,16 @@ def run(argv: list[str]) -> int:
     if "toolkit" not in args:
         return core.run(argv)
     settings: Any = flags.parse(COMMANDS[args.toolkit], words, args.toolkit)
-    if last_line := settings.run():
-        say(last_line, result=True)
+    try:
+        if last_line := settings.run():
+            say(last_line, result=True)
+    except SettingError as error:
+        unused = set(names(type(settings))) - settings.given
+        error.offers = {name: text for name, text in error.offers.items() if name in unused}
+        raise
     return 0
 
 
 def tell(kind: str, fault: object) -> None:
-    lines = (fault.spelled(flags.flag) if isinstance(fault, SettingError) else str(fault)).strip().split("\n")
-    # A loader's worker puts its traceback before the message.
-    message = lines[-1].partition(": ")[2] if "DataLoader worker" in lines[0] else " ".join(map(str.strip, lines))
-    print(printable(f"{kind}: {message}"), file=sys.stderr, flush=True)
+    message = fault.spelled(flags.flag) if isinstance(fault, SettingError) else str(fault)
+    print(printable(f"{kind}: {' '.join(map(str.strip, message.strip().splitlines()))}"), file=sys.stderr, flush=True)

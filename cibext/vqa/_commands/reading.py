@@ -7,7 +7,7 @@ from pathlib import Path
 from cibext.vqa._config import Data
 from cibext.vqa._data.questions import read_questions, select_split, split_sizes
 from cibext.vqa._data.records import Question
-from cibext.vqa._messages import say
+from cibext.vqa._messages import say, some
 
 
 def read_all(data: Data, *, require_images: bool = True) -> list[Question]:
@@ -23,6 +23,8 @@ def read_split(data: Data, default: str) -> tuple[list[Question], list[Question]
 
 def read_training(data: Data, paths: Sequence[Path]) -> list[Question]:
     everything = read_questions(paths, columns=data.columns()) if paths else []
+    if len(splits := {question.split for question in everything}) > 1 and "train" not in splits:
+        raise ValueError(f"{some(paths)} holds several splits ({split_sizes(everything)}), and none is named train")
     return keep(everything, select_split(everything, None, "train"))
 
 

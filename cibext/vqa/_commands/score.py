@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import numpy as np
 
+from cibext.vqa._commands.flags import flag
 from cibext.vqa._commands.reading import keep, read_all
 from cibext.vqa._config import Data, Scoring, required, setting
 from cibext.vqa._data.predictions import read_ids, read_predictions
@@ -14,20 +15,12 @@ from cibext.vqa._data.questions import Paths, read_questions, select_split
 from cibext.vqa._data.records import Prediction, Question
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._messages import located, say
-from cibext.vqa._scoring.accuracy import choose_metric, scored
-from cibext.vqa._scoring.matching import match, positions
-from cibext.vqa._scoring.metrics import score
-from cibext.vqa._scoring.report import score_table
+from cibext.vqa._scoring.accuracy import choose_metric
+from cibext.vqa._scoring.matching import positions
+from cibext.vqa._scoring.metrics import Result, accuracy, score
+from cibext.vqa._scoring.report import notes, score_table
 
-# What is said when a result has such a key.
-_NOTES = {
-    "normalized_accuracy": "spelling (case, punctuation, articles) costs points: --metric normalized gives {:.2f}",
-    "missing": "{:,} questions have no prediction and count as wrong",
-    "unknown": "{:,} predictions are for other questions and were ignored",
-    "reworded": "{:,} predictions quote other words than the question with their id; are they for this file?",
-    "unchecked": "{:,} predictions are matched by row number alone, so a reordered table would go unnoticed",
-    "unpaired": "{:,} perturbed questions have no original here to be paired with; see --original-annotations",
-}
+_SPELLING = 0.5  # the points by which spelling may move a difference before a metric must be chosen
 
 
 class _Matching(Scoring, Data):
@@ -42,7 +35,8 @@ class _Matching(Scoring, Data):
 
     def read(self, paths: Paths) -> list[Prediction]:
         names = self.columns() | {"prediction": self.prediction_column}
-        columns = {role: name for role in ("prediction", "id", "image", "question") if (name := names.get(role))}
+        roles = "prediction", "id", "image", "question"
+        columns = {role: name for role in roles if (name := names.get(role)) is not None}
         return read_predictions(paths, columns=columns)
 
     def answered(self, predictions: Sequence[Prediction]) -> list[Question]:
@@ -93,8 +87,10 @@ class Score(_Matching):
             result["split"] = "+".join(sorted(splits))
         as_json = self.json or self.per_question
         print(json.dumps(result) if as_json else score_table(result, question_types=self.question_types), flush=True)
-        for key in filter(result.get, _NOTES):
-            say(_NOTES[key].format(result[key]), result=not as_json)
+        for note in notes(result, flag):
+            say(note, result=not as_json)
+        if result.get("unpaired") and not originals:
+            say("--original-annotations takes the original questions", result=not as_json)
 
 
 class Compare(_Matching):
@@ -114,28 +110,46 @@ class Compare(_Matching):
         files = {path: self.read(path) for path in (*self.baseline, *self.predictions)}
         questions = self.answered(files[self.baseline[0]])
         metric = choose_metric(questions, self.metric, generated=any(p.generated for f in files.values() for p in f))
-        scores = {path: self._scores(path, questions, predictions, metric) for path, predictions in files.items()}
-        sides = {name: np.array([scores[path] for path in paths]) for name, paths in lists.items()}
+        found = {path: self._scored(path, questions, predictions, metric) for path, predictions in files.items()}
+        self._check_spelling(found, metric)
+        sides = {
+            name: np.array([[row["accuracy"] / 100 for row in found[path]["per_question"]] for path in paths])
+            for name, paths in lists.items()
+        }
         images = intervals.images_of(questions)
         result = intervals.difference(sides["baseline"], sides["predictions"], images, paired=self.same_seeds)
         result |= {name: {"accuracy": 100 * s.mean(), "runs": (100 * s.mean(1)).tolist()} for name, s in sides.items()}
         result |= {"questions": len(questions), "images": int(images.max()) + 1, "metric": metric}
         print(json.dumps(result) if self.json else "\n".join(_lines(result, intervals.ALPHA)), flush=True)
-        if questions[0].image_id == "":
-            say("no images are named, so each question counts as its own: the interval may be too narrow")
+        for path, own in found.items():
+            for note in notes(own, flag):
+                say(f"{path}: {note}")
+        if any(question.image_id == "" for question in questions):
+            say("a question that names no image counts as having its own, so the interval may be too narrow")
         if len(self.baseline) == len(self.predictions) == 1:
             say("with one run a side, this compares two models, not two ways to train: give a file for each seed")
 
-    def _scores(self, path: Path, questions: list[Question], predictions: list[Prediction], metric: str) -> list[float]:
+    def _scored(self, path: Path, questions: list[Question], predictions: list[Prediction], metric: str) -> Result:
+        allowed = {"allow_missing": self.allow_missing, "allow_unknown": self.allow_unknown}
         with located(path):
-            matched = match(questions, predictions, allow_missing=self.allow_missing, allow_unknown=self.allow_unknown)
-        counts = {"missing": matched.answers.count(None)} | matched._asdict()
-        for key in filter(counts.get, _NOTES):
-            say(f"{path}: {_NOTES[key].format(counts[key])}")
-        return [row.accuracy for row in scored(questions, matched.answers, metric)]
+            return accuracy(questions, predictions, metric, per_question=True, **allowed)[0]
+
+    def _check_spelling(self, found: dict[Path, Result], metric: str) -> None:
+        """A side that writes "Yes." where the other writes "yes" would seem worse than it is."""
+
+        def gap(key: str) -> float:
+            points = {path: own.get(key, own["accuracy"]) for path, own in found.items()}
+            return fmean(points[path] for path in self.predictions) - fmean(points[path] for path in self.baseline)
+
+        if self.metric is None and abs(gap("accuracy") - gap("normalized_accuracy")) >= _SPELLING:
+            raise ValueError(
+                "spelling (case, punctuation, articles) costs one side more than the other: the difference is "
+                f"{gap('accuracy'):+.2f} points under --metric {metric} and {gap('normalized_accuracy'):+.2f} under "
+                "--metric normalized; give one of the two"
+            )
 
 
-def _lines(result: dict[str, Any], alpha: float) -> Iterator[str]:
+def _lines(result: Result, alpha: float) -> Iterator[str]:
     if result["p_value"] >= alpha:
         yield "The difference is within noise."
     else:

@@ -28,13 +28,13 @@ class Sweep(Choosing, Settings):
     candidate: Sequence[str] = setting(
         (),
         'add a candidate, a recipe to compare with plain training, as NAME=FLAGS, such as "noisy=--cib --noise-std '
-        '1". Without --candidate, --betas, --cib and --dvqa, the sweep tries augmentation, prior correction, CIB and '
-        "D-VQA, and for a generative model also split words and consistency",
+        '1". Without --candidate, --betas, --cib and --dvqa, the sweep tries prior correction, CIB and D-VQA, '
+        "and for a generative model also split words",
         adds_up=True,
     )
 
     def candidates(self) -> dict[str, Candidate]:
-        from cibext.vqa._audit.sweep import state_of
+        from cibext.vqa._audit.sweep import legacy_of
         from cibext.vqa._training.kinds import kind_of
 
         if self.blind or (self.betas and "beta" in self.given):
@@ -42,14 +42,12 @@ class Sweep(Choosing, Settings):
                 "a sweep trains a blind model anyway" if self.blind else "give --beta or --betas, not both"
             )
         everything = not (self.cib or self.betas or self.dvqa or self.candidate)
-        kind, version = kind_of(self.model, self.backbone), state_of(self.output)["version"]
-        usual = candidates.usual(self, kind, self.betas, everything=everything, older=version < 4)
-        if everything and kind == "generative" and version > 2:
-            usual |= candidates.STUDIED
+        kind, legacy = kind_of(self.model, self.backbone), legacy_of(self.output)
+        usual = candidates.usual(self, kind, self.betas, legacy, everything=everything)
         recipes = candidates.with_own(usual, self.candidate)
         kinds = {n: kind_of(r.get("model", self.model), r.get("backbone", self.backbone)) for n, r in recipes.items()}
         found = candidates.candidates(self, recipes, kinds)
-        return {name: own.with_old_defaults() if version < 4 else own for name, own in found.items()}
+        return {name: legacy.settings(own) for name, own in found.items()}
 
     def run(self) -> None:
         from cibext.vqa._audit import choice, probes, sweep
@@ -63,8 +61,8 @@ class Sweep(Choosing, Settings):
         held = self.validation or next((name for name in VALIDATION_SPLITS if name in splits), "0.1")
         # The best clean epoch often precedes D-VQA's tau.
         settings = self.changed(**{"validation": held, "keep_last": not self.patience} | self.chosen(Settings))
-        planned, older = settings.candidates(), sweep.state_of(self.output)["version"] == 1
-        training, held_out = questions_of(settings, everything, older=older, also=[fold(held) + SHIFTED, *_TESTS])
+        planned, legacy = settings.candidates(), sweep.legacy_of(self.output)
+        training, held_out = questions_of(settings, everything, legacy, also=[fold(held) + SHIFTED, *_TESTS])
 
         def part(name: str) -> list[Question]:
             return probes.sample([question for question in everything if question.split == name], self.limit)

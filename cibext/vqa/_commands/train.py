@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from cibext.vqa._commands.outputs import check_unowned
@@ -10,7 +9,8 @@ from cibext.vqa._commands.reading import keep, read_all
 from cibext.vqa._config import Settings, required
 from cibext.vqa._data.questions import read_questions, select_split
 from cibext.vqa._data.records import Question, fold
-from cibext.vqa._messages import some, warn
+from cibext.vqa._legacy import Legacy
+from cibext.vqa._messages import some
 from cibext.vqa._training.runs import RunFolder
 
 VALIDATION_SPLITS = ("val", "valid", "validate", "validation", "dev")
@@ -26,19 +26,17 @@ class Train(Settings):
 
         check_unowned(self.output)
         (settings := self.for_model(kinds.kind_of(self.model, self.backbone))).check()
-        questions, held_out = questions_of(self, read_all(self), older=RunFolder(self.output).version() < 3)
+        questions, held_out = questions_of(self, read_all(self), RunFolder(self.output).legacy())
         if self.split is None and (questions[0].split or "").startswith("test"):
-            warn(f"every question is of split {questions[0].split}, and all are trained on")
+            split = some([questions[0].split])
+            raise ValueError(f"every question is of split {split}; to train on them all the same, give --split {split}")
         return driver.train(questions, held_out, self.output, settings)
 
 
 def questions_of(
-    settings: Settings, everything: list[Question], *, older: bool, also: Collection[str] = ()
+    settings: Settings, everything: list[Question], legacy: Legacy, also: Collection[str] = ()
 ) -> tuple[list[Question], list[Question]]:
-    """Those to train on, and those to validate on. The splits `also` have another use, so are not called left out.
-
-    An `older` run, up to version 2, goes on with the questions and targets that it began with.
-    """
+    """Those to train on, and those to validate on. The splits `also` have another use, so are not called left out."""
     from cibext.vqa._audit.splits import hold_out
 
     wanted, questions, held_out = settings.validation, select_split(everything, settings.split, "train"), []
@@ -54,7 +52,7 @@ def questions_of(
         if not held_out:
             raise ValueError(f"{wanted} holds several splits ({some(splits)}), and none is named for validation")
     elif re.fullmatch(r"0?\.\d*[1-9]\d*", wanted):
-        questions, held_out = hold_out(questions, float(wanted), by_name=older)
+        questions, held_out = hold_out(questions, float(wanted), by_name=legacy.share_by_name)
     else:
         there = some(sorted({question.split for question in everything if question.split})) or "none"
         raise ValueError(
@@ -62,8 +60,4 @@ def questions_of(
         )
     used = {id(question) for question in (*questions, *held_out)}
     keep(everything, [question for question in everything if id(question) in used or question.split in also])
-    if older:
-        questions = [
-            replace(q, any_answer=False) if q.any_answer and q.benchmark != "vqa-med" else q for q in questions
-        ]
-    return questions, held_out
+    return legacy.training(questions), held_out

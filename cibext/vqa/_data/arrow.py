@@ -1,6 +1,5 @@
 """Parquet and Arrow files, and the folders and hub names under which Hugging Face's `datasets` keeps them."""
 
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -19,7 +18,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")  # owner/name, or own
 
 def files_of(path: Path) -> list[tuple[Path, str | None]]:
     """The files of a data set, each with the split that its place or name gives."""
-    hub = None if path.parent.exists() or path.suffix.lower() in _IN_FOLDERS else _HUB_NAME.fullmatch(path.as_posix())
+    is_file = path.parent.exists() or path.suffix.lower() in (*_IN_FOLDERS, ".xlsx")
+    hub = None if is_file else _HUB_NAME.fullmatch(path.as_posix())
     if not (hub or path.is_dir()):
         return [(path, shard[1] if (shard := _SHARD.fullmatch(path.name)) else None)]
     import datasets
@@ -29,7 +29,10 @@ def files_of(path: Path) -> list[tuple[Path, str | None]]:
         with located(f"{path} is no data set that loads from disk or from the hub", OSError, RuntimeError):
             saved = datasets.load_dataset(*hub.groups()) if hub else datasets.load_from_disk(str(path))
         splits = saved if isinstance(saved, dict) else {None: saved}
-        parts = {split: [file["filename"] for file in part.cache_files] for split, part in splits.items()}
+        parts = {
+            split: [file["filename"] for file in (_with_images(part) if hub else part).cache_files]
+            for split, part in splits.items()
+        }
     else:
         parts = datasets.load_dataset_builder(str(path.resolve())).config.data_files or {}
     found = [(Path(file), split and str(split)) for split, files in parts.items() for file in files]
@@ -38,19 +41,37 @@ def files_of(path: Path) -> list[tuple[Path, str | None]]:
     return found
 
 
+def _with_images(part: Any) -> Any:
+    """A hub's image folder holds paths into the download, or into its archives. The copy with the bytes is cached."""
+    from datasets.table import embed_table_storage
+
+    if part.info.builder_name != "imagefolder":
+        return part
+    return part.with_format("arrow").map(embed_table_storage, batched=True, batch_size=64)
+
+
 def read_arrow(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Rows in which an image is an `Embedded`, a class label is its name, and columns not `known` are None."""
-    number = 0
+    number, features = 0, None
     for batch in _batches(path):
-        features = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
+        features = features or _features(batch.schema)
         columns = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             cells = column.to_pylist(maps_as_pydicts="strict") if field_name(name) in known else [None] * len(batch)
-            feature = (features or {}).get(name)
+            feature = features.get(name)
             columns[name] = [_decoded(cell, feature, (path, name, number + i)) for i, cell in enumerate(cells)]
         for row in zip(*columns.values(), strict=True):
             number += 1
             yield f"row {number}", dict(zip(columns, row, strict=True))
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    """How `datasets` encoded each column, if it wrote the file."""
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    import datasets
+
+    return datasets.Features.from_arrow_schema(schema)
 
 
 def image_bytes(images: Iterable[Embedded]) -> Iterator[tuple[Embedded, bytes]]:
@@ -80,7 +101,7 @@ def _batches(path: Path) -> Iterator[Any]:
 
 def _decoded(cell: Any, feature: Any, place: tuple[Path, str, int]) -> Any:
     if isinstance(cell, list):
-        inner = feature[0] if isinstance(feature, list) else (feature or {}).get("feature")
+        inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
         return [_decoded(item, inner, place) for item in cell]
     if isinstance(cell, bytes):
         return Embedded(digest([cell]), None, *place)
@@ -89,6 +110,8 @@ def _decoded(cell: Any, feature: Any, place: tuple[Path, str, int]) -> Any:
         if not cell["bytes"]:
             return name
         return Embedded(digest([cell["bytes"]]), PureWindowsPath(name).name if name else None, *place)
-    if type(cell) is int and isinstance(feature, dict) and isinstance(feature.get("names"), list):
-        return feature["names"][cell] if 0 <= cell < len(feature["names"]) else None
-    return cell
+    if isinstance(cell, dict) and isinstance(feature, dict):
+        return {name: _decoded(item, feature.get(name), place) for name, item in cell.items()}
+    if cell is not None and hasattr(feature, "int2str"):  # a class label, which is -1 in a test set
+        return feature.int2str(cell) if 0 <= cell < feature.num_classes else None
+    return feature.decode_example(cell) if cell is not None and hasattr(feature, "decode_example") else cell

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+LONGEST_TEXT = 1_000_000  # characters of a question or an answer: several times a long chain of thought
+LONGEST_NAME = 4096  # of an image, as of a path. VLMEvalKit's tables hold the image itself there, in base64
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0+)?")  # spreadsheets and pandas write 7 as 7.0
 # An item, and the gap where numpy leaves out the comma: Python would read ['a' 'b'] as ['ab'].
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[}\d.])(\s+(?=['"{\d-]))?""")
@@ -26,25 +28,32 @@ def first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
     return None
 
 
+def filled(row: Mapping[str, Any], names: Sequence[str]) -> str:
+    """The name of that field, or "" if none is filled."""
+    return next((name for name in names if first(row, (name,)) is not None), "")
+
+
 def identifier(value: Any, name: str) -> int | str:
     if type(value) is int or (isinstance(value, float) and value.is_integer()):
         return int(value)
-    if isinstance(value, str) and (text := value.strip()):
-        whole = _WHOLE.fullmatch(text)
-        return int(whole[1]) if whole else text
+    if isinstance(value, str) and (written := value.strip()):
+        whole = _WHOLE.fullmatch(written)
+        return int(whole[1]) if whole else written
     raise ValueError(
         f"{name} is missing" if value is None else f"{name} must be a whole number or text, not {value!r:.40}"
     )
 
 
-def whole_characters(text: str) -> str:
+def text(value: str) -> str:
     """JSON can hold half of an emoji, which no tokenizer or file takes. It becomes the replacement character."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if len(value) > LONGEST_TEXT:
+        raise ValueError(f"a cell holds {len(value):,} characters, and the limit is {LONGEST_TEXT:,}")
+    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def answer(value: Any) -> str:
     if isinstance(value, str):
-        return whole_characters(value)
+        return text(value)
     if isinstance(value, dict) and "answer" in value:  # at once, for VQA v2's millions
         return answer(value["answer"])
     if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
@@ -63,11 +72,15 @@ def listed(cell: str | None) -> Any:
     return value
 
 
+def unpacked(value: Any) -> Any:
+    """Text in brackets is just text, unless it is a list of quoted items."""
+    return structure(value) if isinstance(value, str) and _LIST_OF_TEXT.match(value) else value
+
+
 def answers(value: Any) -> tuple[str, ...]:
-    """Text in brackets is one answer, unless it is a list of quoted ones."""
-    if isinstance(value, str) and _LIST_OF_TEXT.match(value):
-        value = structure(value)
-    if isinstance(value, dict) and isinstance(value.get("answer"), list):  # how `datasets` keeps a list of objects
+    if isinstance(value := unpacked(value), dict) and isinstance(
+        value.get("answer"), list
+    ):  # how `datasets` keeps a list of objects
         value = value["answer"]
     return tuple(map(answer, value)) if isinstance(value, list | tuple) else (answer(value),)
 
@@ -82,6 +95,7 @@ def soft_scores(label: dict[Any, Any]) -> dict[str, float]:
 def structure(value: Any) -> Any:
     """The list or object that JSON, Python or numpy wrote into a cell; any other value as it is."""
     if isinstance(value, str) and value.startswith(("[", "{", "('", '("')):
+        value = text(value)
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,10 +1,10 @@
 """How each benchmark names its fields. To read another one, add a line to `LAYOUTS`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cibext.vqa._data.cells import first, structure
+from cibext.vqa._data.cells import filled, first, structure, unpacked
 from cibext.vqa._data.records import fold
 from cibext.vqa._messages import some
 
@@ -17,7 +17,7 @@ COLUMNS = {
         *("image", "image_path", "image_name", "image_file", "file_name", "filename", "img_name", "img_path"),
         *("image_id", "imageid", "img_id", "img", "images"),
     ),
-    "question": ("question", "sent"),
+    "question": ("question", "sent", "questions"),
     "answer": ("answers", "answer", "direct_answers", "label"),
     "split": ("split",),
     "group": ("group",),
@@ -61,9 +61,28 @@ def _turns(row: Row) -> list[Row]:
             raise ValueError(f"a turn from {some([speaker])} answers no question")
     if not rows:
         raise ValueError("the conversation holds no question")
-    if len(rows) > 1 and (id_ := first(row, COLUMNS["id"])) is not None:
-        return [turn | {"question_id": f"{id_}#{number}"} for number, turn in enumerate(rows, 1)]
-    return rows
+    return _numbered(rows, COLUMNS["id"])
+
+
+def parallel(row: Row, ids: Sequence[str], question: str, answer: str) -> list[Row]:
+    """A row for each item, where the field `question` holds a list. The field `answer` then has an item for each."""
+    if not isinstance(texts := unpacked(row.get(question)), list):
+        return [row]
+    given = unpacked(row.get(answer))
+    answers = [given] * len(texts) if given is None else given
+    if len(texts) == 1 and not (isinstance(answers, list) and len(answers) == 1):
+        answers = [given]
+    if not (isinstance(answers, list) and 0 < len(answers) == len(texts)):
+        raise ValueError(f"a list of {len(texts)} questions needs a list of as many answers, not {given!r:.40}")
+    return _numbered([row | {question: text, answer: own} for text, own in zip(texts, answers, strict=True)], ids)
+
+
+def _numbered(rows: list[Row], ids: Sequence[str]) -> list[Row]:
+    """The questions of one record get the ids ID#1, ID#2 and so on."""
+    name = filled(rows[0], ids)
+    if len(rows) == 1 or not name:
+        return rows
+    return [row | {name: f"{first(row, (name,))}#{number}"} for number, row in enumerate(rows, 1)]
 
 
 def _llava(row: Row, fields: Row) -> Row:
@@ -117,8 +136,8 @@ LAYOUTS = (
     Layout("custom"),
 )
 # Sets in VQA v2's layout, which differ in their links or only in name.
-_VQA_V2 = ("vqa-v2", "vqa-cp", "vqa-rephrasings", "vqa-p2", "iv-vqa", "cv-vqa", "vqa-ce", "avqa", "advqa", "ok-vqa")
-BENCHMARKS = tuple(dict.fromkeys([*_VQA_V2, *(layout.benchmark for layout in LAYOUTS)]))
+VQA_V2 = ("vqa-v2", "vqa-cp", "vqa-rephrasings", "vqa-p2", "iv-vqa", "cv-vqa", "vqa-ce", "avqa", "advqa", "ok-vqa")
+BENCHMARKS = tuple(dict.fromkeys([*VQA_V2, *(layout.benchmark for layout in LAYOUTS)]))
 KNOWN = {
     *(name for names in COLUMNS.values() for name in names),
     *(name.partition(".")[0] for layout in LAYOUTS for name in (*layout.marks, *layout.columns.values())),

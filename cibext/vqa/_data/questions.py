@@ -2,15 +2,16 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from cibext.vqa._data import cells
-from cibext.vqa._data.cells import first, identifier
-from cibext.vqa._data.layouts import BARE, BENCHMARKS, COLUMNS, KNOWN, LAYOUTS, Layout, Row
+from cibext.vqa._data.cells import filled, first, identifier
+from cibext.vqa._data.layouts import BARE, BENCHMARKS, COLUMNS, KNOWN, LAYOUTS, Layout, Row, parallel
 from cibext.vqa._data.names import EDITED_IMAGE, image_key
-from cibext.vqa._data.records import Embedded, Question, fold, grouped
+from cibext.vqa._data.records import Column, Embedded, Question, fold, grouped
 from cibext.vqa._data.rows import collector_paused, read_rows
 from cibext.vqa._data.tables import field_name
 from cibext.vqa._messages import SettingError, located, some, warn
@@ -35,8 +36,8 @@ def read_questions(
     conversations without an image, with a warning.
 
     Args:
-        annotations: The data set with its true answers: one or more files (JSON, JSON Lines, a table or Parquet), a
-            `datasets` folder, or a name on the Hugging Face Hub.
+        annotations: The data set with its true answers: one or more files (JSON, JSON Lines, a text table, xlsx
+            or Parquet), a `datasets` folder, or a name on the Hugging Face Hub.
         questions: Question files, if the benchmark keeps them apart. They are joined to `annotations` by question id
             and image.
         benchmark: The benchmark's name, such as `"vqa-v2"`. Layouts are recognised by their fields, so it is needed
@@ -44,7 +45,7 @@ def read_questions(
         split: The split to keep, if the data has several.
         columns: Your own column names for any of `"id"`, `"image"`, `"question"`, `"answer"`, `"split"`, `"group"`,
             `"question_type"` and `"answer_type"`. The name `""` says that there is no such column.
-        require_images: Pass `False` to accept a file without an image column, which is enough for `score`.
+        require_images: Pass `False` to accept rows that name no image, which is enough for `score`.
 
     Raises:
         ValueError: If a record cannot be used. The message names the file, the record and the cause.
@@ -81,7 +82,7 @@ def select_split(questions: list[Question], split: str | None, default: str = "a
     wanted = fold(split) if split else default if len(splits) > 1 else "all"
     if wanted != "all" and wanted not in splits:
         there = some([*sorted(filter(None, splits)), "all"], 10)
-        raise SettingError(f"no question is in split {wanted!r} (there are {there})", "choose one with {split}")
+        raise SettingError(f"no question is in split {wanted!r} (there are {there})", split="choose one with {}")
     return [question for question in questions if wanted in ("all", question.split)]
 
 
@@ -107,13 +108,14 @@ class _Reader:
         counts: Counter[tuple[str, str]] = Counter()
         for path in paths:
             before, numbered, imageless = len(records), None, 0
+            column = cache(partial(Column, path.resolve()))
             for place, row in read_rows(path, KNOWN | {name.partition(".")[0] for name in self.own.values()}, BARE):
                 with located(place):
                     layout, columns = self._plan(row)
                     if layout.turns and first(row, columns["image"]) is None:
                         imageless += 1
                         continue
-                    for fields in self._questions(row, layout, columns):
+                    for fields in self._questions(row, layout, columns, column):
                         if numbered is not None and numbered != ("question_id" not in fields):
                             raise ValueError("some records have a question_id and others have none")
                         numbered = fields["numbered"] = "question_id" not in fields
@@ -159,13 +161,14 @@ class _Reader:
         usual = tuple(name for name in COLUMNS[role] if name in row and name not in self.own.values())
         return usual or ((layout.columns[role],) if role in layout.columns else ())
 
-    def _questions(self, row: Row, layout: Layout, columns: _Columns) -> Iterator[Row]:
+    def _questions(self, row: Row, layout: Layout, columns: _Columns, column: Callable[[str], Column]) -> Iterator[Row]:
         if layout.turns:
-            columns = columns | {"id": ("question_id", *columns["id"]), "question": ("question",)}
-            columns["answer"] = ("answers",)
-        for part in layout.turns(row) if layout.turns else [row]:
-            image = _image(part, columns["image"]) if columns["image"] or self._require_images else {"image_id": ""}
-            fields = _fields(part, columns, image) | {"benchmark": layout.benchmark}
+            columns, parts = columns | {"question": ("question",), "answer": ("answers",)}, layout.turns(row)
+        else:
+            parts = parallel(row, columns["id"], filled(row, columns["question"]), filled(row, columns["answer"]))
+        for part in parts:
+            image = _image(part, columns["image"], self._require_images)
+            fields = _fields(part, columns, image, column) | {"benchmark": layout.benchmark}
             yield fields | layout.finish(part, fields) if layout.finish else fields
 
 
@@ -178,13 +181,11 @@ def _mark_alternatives(records: list[Row]) -> None:
             fields.setdefault("any_answer", len(fields.get("answers", ())) > 3)
 
 
-def _fields(row: Row, columns: _Columns, fields: Row) -> Row:
+def _fields(row: Row, columns: _Columns, fields: Row, column: Callable[[str], Column]) -> Row:
     """The `Question` fields that one row gives, added to those of its image."""
     id_, text = first(row, columns["id"]), first(row, columns["question"])
     if id_ is None and text is None:
-        raise SettingError(
-            f"neither a question nor a question_id (fields: {some(row, 8)})", "name its column with {question_column}"
-        )
+        raise _lacking("neither a question nor a question_id", row, columns["question"], "question_column")
     if id_ is not None:
         id_ = identifier(id_, "question_id")
         number, _, image = str(id_).partition("-")  # the CIB authors' "<question>-<image>"
@@ -192,12 +193,12 @@ def _fields(row: Row, columns: _Columns, fields: Row) -> Row:
     if text is not None:
         if not isinstance(text, str):
             raise ValueError(f"the question must be text, not {text!r:.40}")
-        fields["text"] = cells.whole_characters(text)
+        fields["text"] = cells.text(text)
     for name in "question_type", "answer_type", "split", "group":
         if (value := first(row, columns[name])) is not None and (value := _label(value)):
             fields[name] = fold(value) if name in ("split", "group") else value
-    if name := next((name for name in columns["answer"] if first(row, (name,)) is not None), ""):
-        value = first(row, (name,))
+    if name := filled(row, columns["answer"]):
+        value, fields["_column"] = first(row, (name,)), column(name)
         if name == "label" and isinstance(label := cells.structure(value), dict):
             fields["soft_scores"] = cells.soft_scores(label)
         else:
@@ -205,29 +206,39 @@ def _fields(row: Row, columns: _Columns, fields: Row) -> Row:
     return fields | _links(row, id_, fields["image_id"])
 
 
+def _lacking(fault: str, row: Row, names: Sequence[str], setting: str) -> SettingError:
+    """Naming a column helps only where none was found."""
+    if names:
+        return SettingError(f"{fault}: its {some(names)} is empty")
+    return SettingError(f"{fault} (fields: {some(row, 8)})", **{setting: "name its column with {}"})
+
+
 def _label(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _image(row: Row, names: Sequence[str]) -> Row:
+def _image(row: Row, names: Sequence[str], required: bool) -> Row:
     """An embedded image is called by the row's other image column, or its file's name, or else its content."""
     fields: Row = {}
     for name in names:
         value = first(row, (name,))
-        if isinstance(value, str) and value.startswith(("['", '["')):
-            value = cells.structure(value)
-        if isinstance(value, list):
-            if len(value) > 1:
+        if isinstance(value := cells.unpacked(value), list):
+            if len(value) > 1 and required:
                 raise ValueError(f"{len(value)} images are given, and a question takes one")
             value = value[0]
         if isinstance(value, dict):  # `datasets` writes this to JSON
             value = value.get("path") or value
         if isinstance(value, Embedded):
             fields.setdefault("_embedded", value)
+        elif isinstance(value, str) and len(value) > cells.LONGEST_NAME:
+            if required:
+                raise ValueError(f"{name} holds {len(value):,} characters, which is no image's name")
         elif value is not None:
             return fields | {"image_id": identifier(value, "image")}
+    if not fields and required:
+        raise _lacking("no image is named", row, names, "image_column")
     if not fields:
-        raise SettingError(f"no image is named (fields: {some(row, 8)})", "name its column with {image_column}")
+        return {"image_id": ""}
     return fields | {"image_id": fields["_embedded"].name or _by_content(fields["_embedded"])}
 
 

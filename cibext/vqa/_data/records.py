@@ -24,6 +24,13 @@ class Embedded(NamedTuple):
     row: int
 
 
+class Column(NamedTuple):
+    """Where an answer was read from."""
+
+    file: Path
+    name: str
+
+
 class Change(NamedTuple):
     """What is done to a question's image before a model sees it."""
 
@@ -40,7 +47,7 @@ class Question:
 
     Attributes:
         question_id: The question's id, or its row's position if the file has no ids.
-        image_id: The image's id or file name, or `""` if the file names no images.
+        image_id: The image's id or file name, or `""` if its row names no image.
         text: The question, or `None` if only a file of answers was read.
         answers: The true answers. Four or more are annotators' votes, unless `any_answer` is set.
         soft_scores: A score from 0 to 1 for each answer. LXMERT's files have these in place of `answers`.
@@ -75,6 +82,7 @@ class Question:
     numbered: bool = field(default=False, compare=False, repr=False)
     _embedded: Embedded | None = field(default=None, compare=False, repr=False)
     _change: Change | None = field(default=None, compare=False, repr=False)
+    _column: Column | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,6 +106,7 @@ class Prediction:
     image_id: int | str | None = None
     text: str | None = None
     generated: bool = False
+    _column: Column | None = field(default=None, compare=False, repr=False)
 
 
 def image_name(question: Question) -> int | str:
@@ -136,12 +145,16 @@ def type_key(question: Question) -> str:
 
 def check_answered(questions: Sequence[Question], purpose: str) -> None:
     if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
-        raise SettingError(f"{len(bare):,} questions have no answer {purpose} ({some(bare)})", "give {annotations}")
+        offers = {"annotations": "give {}", "answer_column": "name its column with {}"}
+        fault = f"{len(bare):,} questions have no answer {purpose} ({some(bare)})"
+        raise SettingError(fault, **offers if len(bare) == len(questions) else {})
 
 
 def check_texts(questions: Sequence[Question]) -> None:
     if silent := [question.question_id for question in questions if question.text is None]:
-        raise SettingError(f"{len(silent):,} questions have no text ({some(silent)})", "is {questions} missing?")
+        offers = {"questions": "give {}", "question_column": "name its column with {}"}
+        fault = f"{len(silent):,} questions have no text ({some(silent)})"
+        raise SettingError(fault, **offers if len(silent) == len(questions) else {})
 
 
 def type_of(question: Question) -> str | None:

@@ -10,12 +10,12 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from cibext.vqa._data import arrow, cells, tables
+from cibext.vqa._data import arrow, tables
 from cibext.vqa._data.layouts import Row
 from cibext.vqa._data.tables import field_name
 from cibext.vqa._messages import located, some
 
-MAX_BYTES = 4 << 30  # ten times VQA v2's training annotations; a feature file given by mistake is larger
+MAX_BYTES = 2 << 30  # five times VQA v2's training annotations; a feature file given by mistake is larger
 _WRAPPERS = ("annotations", "questions", "data", "results", "predictions")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
 
@@ -49,20 +49,19 @@ def read_rows(path: Path, known: Collection[str], bare: Mapping[int, Sequence[st
 
 def _rows(path: Path, known: frozenset[str], bare: Mapping[int, Sequence[str]]) -> Iterator[tuple[str, Row]]:
     records: Iterator[tuple[str, Any]]
-    lists = []
     if path.suffix.lower() in arrow.SUFFIXES:
         records = arrow.read_arrow(path, known)
+    elif path.suffix.lower() == ".xlsx":
+        records = tables.read_workbook(path, known, MAX_BYTES)
     elif _JSON_START.match(text := _text(path)) or "json" in path.suffix.lower():
         records = _json_records(text, path, known)
     else:
         records = tables.read_table(text, path, known, bare)
-        lists = [name for name in known if name.endswith("answers")]
     for place, record in records:
         with located(place := f"{path}, {place}"):
             if not isinstance(record, dict):
                 raise ValueError(f"expected an object with named fields, found {record!r:.40}")
             names = _names(tuple(record), known)
-            record |= {name: cells.listed(record[name]) for name in lists if name in record}
         # Only NaN, pandas' empty cell, differs from itself.
         yield place, {name: v if v == v else None for name, v in zip(names, record.values(), strict=True)}
 
@@ -82,7 +81,7 @@ def _text(path: Path) -> str:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{path} is not UTF-8 text (byte {error.start}); unpack it, or save it as CSV or JSON in UTF-8"
+            f"{path} is not UTF-8 text (byte {error.start}); unpack it, or save it as xlsx, or as CSV or JSON in UTF-8"
         ) from None
     if not text or text.isspace():
         raise ValueError(f"{path} is empty")

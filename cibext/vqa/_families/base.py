@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -70,19 +69,13 @@ class Classifier:
         """The config with whatever else this family needs. Raises ValueError for one that it cannot train."""
         return config
 
-    def build(self, config: Config, source: str | None = None) -> nn.Module:
-        """A randomly initialised model, or with `source` one that holds every weight of that checkpoint that fits."""
+    def build(self, config: Config) -> nn.Module:
+        """A randomly initialised model."""
         cls = self.load_class()
-        settings = cls.config_class(**config)
-        if source is None:
-            return cls(settings)
-        model, report = cls.from_pretrained(
-            source, config=settings, ignore_mismatched_sizes=True, dtype=torch.float32, output_loading_info=True
-        )
-        # Only a new head is to be expected.
-        new = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-        if new := sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key):
-            warnings.warn(f"{source} has no fitting weights for {len(new)} tensors, such as {new[0]}", stacklevel=1)
+        return self.with_head(cls(cls.config_class(**config)))
+
+    def with_head(self, model: nn.Module) -> nn.Module:
+        """Where the class's own answer head is not the paper's, puts that one in its place."""
         return model
 
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:
@@ -101,13 +94,7 @@ class Classifier:
         return scores[:, int(self.whole_image_first) :].softmax(1)
 
 
-# From rows of the batch, the tokens generated so far for each and the next token's scores, to new scores.
-Rescore = Callable[[Sequence[int], Tensor, Tensor], Tensor]
-
-
-def rescoring(rescore: Rescore | None, rows: Sequence[int], start: int) -> list[Callable[[Tensor, Tensor], Tensor]]:
-    """`generate`'s `logits_processor`, for these rows, whose answers begin at position `start`."""
-    return [] if rescore is None else [lambda ids, scores: rescore(rows, ids[:, start:], scores)]
+Rescore = Callable[[Sequence[int]], list[Any]]  # gives `generate` its `logits_processor` for some rows of a batch
 
 
 class Generator:
@@ -122,6 +109,9 @@ class Generator:
 
     def takes(self, config: Config) -> bool:
         raise NotImplementedError
+
+    def takes_processor(self, processor: Any) -> bool:
+        return True
 
     def language_parts(self, model: Any) -> list[str]:
         """The modules that read text, without the head."""
@@ -140,6 +130,6 @@ class Generator:
         """The tokens that the model generates for an answer, the one that ends it included."""
         raise NotImplementedError
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore) -> list[str]:
         """The best-scored token at each step. A row's answer must not depend on the batch's other rows."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cibext._torch import IGNORED, unwrap
-from cibext.vqa._families.base import Config, Generator, Inputs, Rescore, rescoring
+from cibext.vqa._families.base import Config, Generator, Inputs, Rescore
 
 
 class BlipGenerator(Generator):
@@ -19,6 +19,9 @@ class BlipGenerator(Generator):
         if self.model_class not in (classes := config.get("architectures") or [self.model_class]):
             raise ValueError(f"the model is a {classes[0]}, and of BLIP's classes only {self.model_class} answers")
         return True
+
+    def takes_processor(self, processor: Any) -> bool:
+        return type(processor).__name__ == "BlipProcessor"
 
     def language_parts(self, model: Any) -> list[str]:
         return ["text_encoder", "text_decoder.bert"]
@@ -52,7 +55,7 @@ class BlipGenerator(Generator):
     def answer_ids(self, processor: Any, answer: str) -> list[int]:
         return processor.tokenizer(answer)["input_ids"][1:]
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore) -> list[str]:
         """The model's own `generate` lets the answer attend to the question's padding."""
         core: Any = unwrap(model)
         text, mask = core.config.text_config, batch["attention_mask"]
@@ -70,7 +73,7 @@ class BlipGenerator(Generator):
                 max_new_tokens=most_tokens,
                 do_sample=False,
                 num_beams=1,
-                logits_processor=rescoring(rescore, rows.tolist(), 1),
+                logits_processor=rescore(rows.tolist()),
             )
             texts = processor.batch_decode(ids[:, 1:], skip_special_tokens=True, clean_up_tokenization_spaces=True)
             for row, answer in zip(rows.tolist(), texts, strict=True):

@@ -37,9 +37,8 @@ class VisualBertClassifier(Classifier):
         visual = {"visual_embeds": x.features, "visual_attention_mask": x.visual_mask}
         return {"input_ids": x.ids, "attention_mask": x.text_mask, **visual}
 
-    def build(self, config: Config, source: str | None = None) -> nn.Module:
+    def with_head(self, model: Any) -> nn.Module:
         """transformers gives it one linear layer, where the paper's head has two."""
-        model: Any = super().build(config, source)
         width = model.config.hidden_size
         first, last = nn.Linear(width, 2 * width), nn.Linear(2 * width, model.config.num_labels)
         model.cls = nn.Sequential(first, nn.GELU(), nn.LayerNorm(2 * width), last)
@@ -125,7 +124,7 @@ class UpDnClassifier(Classifier):
             raise ValueError(f"UpDn has no setting {', '.join(map(repr, sorted(unknown)))}")
         return config
 
-    def build(self, config: Config, source: str | None = None) -> nn.Module:
+    def build(self, config: Config) -> nn.Module:
         return self.load_class()(**config)
 
     def attention(self, model: nn.Module, adapter: Adapter, batch: Inputs) -> Tensor:

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from cibext._adapters import DecoderAdapter
 from cibext._torch import IGNORED
-from cibext.vqa._families.base import Config, Generator, Inputs, Rescore, rescoring
+from cibext.vqa._families.base import Config, Generator, Inputs, Rescore
 
 
 class DecoderGenerator(Generator):
@@ -59,7 +59,7 @@ class DecoderGenerator(Generator):
     def answer_ids(self, processor: Any, answer: str) -> list[int]:
         return _answer_ids(processor, "?", answer)
 
-    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore | None) -> list[str]:
+    def answer(self, model: Any, processor: Any, batch: Inputs, most_tokens: int, rescore: Rescore) -> list[str]:
         tokenizer, known = processor.tokenizer, model.generation_config.eos_token_id
         ends = [self.answer_ids(processor, "yes")[-1], *([known] if isinstance(known, int) else known or ())]
         settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
@@ -72,7 +72,7 @@ class DecoderGenerator(Generator):
                 max_new_tokens=most_tokens,
                 eos_token_id=ends,
                 pad_token_id=tokenizer.pad_token_id,
-                logits_processor=rescoring(rescore, range(count), start),
+                logits_processor=rescore(range(count)),
             )
         return tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
 

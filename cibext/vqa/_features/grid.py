@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, ImageProcessingMixin
 
+from cibext.vqa._config import GRID, NETWORK, Grid
 from cibext.vqa._features.image_files import ImageFiles, pixels
 from cibext.vqa._features.pretrained import load_quietly
 from cibext.vqa._features.regions import Origin, Regions, checked_regions, grid_boxes
@@ -21,13 +22,16 @@ _BATCH = 16
 class GridNetwork:
     """A `grid` x `grid` pooling of the last feature map of a transformers image model."""
 
-    def __init__(self, network: str, grid: int) -> None:
+    def __init__(self, chosen: Grid) -> None:
+        network, grid = chosen.network or NETWORK, chosen.grid or GRID
         # The model's own processor crops, which would put the cells' boxes in the wrong place.
         settings = ImageProcessingMixin.get_image_processor_dict(network)[0]
         self._mean, self._std = (
             torch.tensor(settings.get(name, [0.5] * 3)).view(3, 1, 1) for name in ("image_mean", "image_std")
         )
-        model, absent = load_quietly(AutoModel, network)
+        with torch.random.fork_rng(devices=[]):  # weights that may be random must be the same in every command
+            torch.default_generator.manual_seed(0)
+            model, absent = load_quietly(AutoModel, network, chosen)
         if model.main_input_name != "pixel_values":
             raise ValueError(f"{network} is not an image model")
         self._model, self._grid = model.eval().float(), grid

@@ -17,14 +17,13 @@ from cibext.vqa._messages import SettingError, located, some
 class ImageFiles:
     """The images under `folders`, at any depth; without folders, those that `questions` bring along.
 
-    The latter are unpacked into `scratch`. `first_release` decodes as the runs of format version 1 were trained:
-    transparency is ignored, and each deep scan is stretched to its own range.
+    The latter are unpacked into `scratch`. `raw` ignores transparency, and stretches each deep scan to its own range.
     """
 
     def __init__(
-        self, folders: Sequence[Path], questions: Sequence[Question], scratch: Path, *, first_release: bool = False
+        self, folders: Sequence[Path], questions: Sequence[Question], scratch: Path, *, raw: bool = False
     ) -> None:
-        self._first_release = first_release
+        self._raw = raw
         self._paths: list[Path] = []
         names: list[str] = []
         for folder in folders:
@@ -58,10 +57,10 @@ class ImageFiles:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith(("I", "F")):  # convert() would clip these to white
                 return self._scan(np.asarray(image, np.float32), whole_numbers=image.mode != "F")
-            return _opaque(image) if image.has_transparency_data and not self._first_release else image.convert("RGB")
+            return _opaque(image) if image.has_transparency_data and not self._raw else image.convert("RGB")
 
     def _scan(self, values: np.ndarray, *, whole_numbers: bool) -> Image.Image:
-        if whole_numbers and np.abs(values).max() < 1 << 16 and not self._first_release:
+        if whole_numbers and np.abs(values).max() < 1 << 16 and not self._raw:
             return Image.fromarray(values / 257)
         # Other numbers have no white of their own. NaN stands for no data.
         known = np.isfinite(values)

@@ -5,10 +5,8 @@ store's dtype), little-endian. `index.json` has `format`, `version`, `dim`, `dty
 `counts` (n for each). Grid features also have `origin`; the earliest stores name theirs in `source` alone.
 """
 
-import glob
 import json
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,9 +33,6 @@ def write_store(
     with whole(folder) as partial:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise ValueError(f"{folder} exists already; choose another name or remove it")
-        for old in folder.parent.glob(f"{glob.escape(folder.name)}.partial-????????"):  # the first release, killed
-            if {path.relative_to(old).as_posix() for path in old.rglob("*")} == {"store", "store/regions.bin"}:
-                shutil.rmtree(old)
         names, counts, dim = [], [], None
         partial.mkdir()
         with (partial / "regions.bin").open("wb") as file:

@@ -6,19 +6,44 @@ from typing import NamedTuple
 
 from cibext.vqa._data.records import Question, check_answered, fold, grouped
 from cibext.vqa._scoring.answers import METRICS
+from cibext.vqa._scoring.replies import chosen_option, final_answer, is_choice
+
+_READ_LETTERS = ("exact", "normalized", "official")  # the others are for benchmarks that have no options
 
 
 class Scored(NamedTuple):
     question: Question
-    answer: str | None  # None where a missing prediction was allowed
+    answer: str | None  # as it was read from the reply; None where a missing prediction was allowed
     accuracy: float  # 0 to 1
 
 
-def scored(questions: Sequence[Question], answers: Sequence[str | None], metric: str) -> list[Scored]:
-    return [
-        Scored(question, answer, 0.0 if answer is None else METRICS[metric](answer, question))
-        for question, answer in zip(questions, answers, strict=True)
+def scored(questions: Sequence[Question], replies: Sequence[str | None], metric: str) -> list[Scored]:
+    return [_scored(question, reply, metric) for question, reply in zip(questions, replies, strict=True)]
+
+
+def _scored(question: Question, reply: str | None, metric: str) -> Scored:
+    if reply is None or (answer := final_answer(reply)) is None:
+        return Scored(question, reply and "", 0.0)
+    if metric in _READ_LETTERS and is_choice(question):
+        answer = chosen_option(answer, question) or answer
+    return Scored(question, answer, METRICS[metric](answer, question))
+
+
+def remarks(rows: Sequence[Scored], replies: Sequence[str | None], metric: str) -> dict[str, float]:
+    """What costs these replies points, other than being wrong. Every command that scores reports it."""
+    wrong = [(row, reply) for row, reply in zip(rows, replies, strict=True) if reply is not None and not row.accuracy]
+    finished = [row for row, reply in wrong if final_answer(reply) is not None]
+    choices = [
+        (row.answer or "", row.question) for row in finished if metric in _READ_LETTERS and is_choice(row.question)
     ]
+    found: dict[str, float] = {
+        "unfinished": len(wrong) - len(finished),
+        "no_letter": sum(chosen_option(answer.upper(), question) is None for answer, question in choices),
+    }
+    if metric != "normalized":
+        normalized = mean_accuracy(scored([row.question for row in rows], replies, "normalized"))
+        found["normalized_accuracy"] = normalized if normalized > mean_accuracy(rows) else 0
+    return {name: value for name, value in found.items() if value}
 
 
 def choose_metric(questions: Sequence[Question], metric: str | None, *, generated: bool = False) -> str:
@@ -37,7 +62,7 @@ def choose_metric(questions: Sequence[Question], metric: str | None, *, generate
         raise ValueError("metric 'soft' needs LXMERT-style targets")
     if questions[0].benchmark == "pope" and all(set(map(fold, q.answers)) <= {"yes", "no"} for q in questions):
         return metric or "yes-no"
-    if generated:
+    if generated or questions[0].benchmark == "textvqa":  # whose own evaluator always normalises
         return metric or "normalized"
     return metric or ("exact" if all(len(q.answers) == 1 or q.any_answer for q in questions) else "official")
 

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
 
+from cibext.vqa._data.layouts import VQA_V2
 from cibext.vqa._data.records import Question, fold
 
+_LIKE_VQA_V2 = set(VQA_V2) - {"ok-vqa"}
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _DIGIT_COMMA = re.compile(r"\d,\d")
 _FULL_STOP = re.compile(r"\.(?!\d)")
@@ -104,16 +106,27 @@ def _accuracy(answer: str, question: Question, form: Callable[[str], str], *, le
     return (matches * min(3, matches - 1) + (total - matches) * min(3, matches)) / (3 * total)
 
 
+@lru_cache(maxsize=1 << 17)
+def _textvqa_form(answer: str) -> str:
+    """TextVQA's evaluator first deletes commas and question marks, and parts 's from its word."""
+    return normalize_answer(re.sub("[,?]", "", answer.lower()).replace("'s", " 's"))
+
+
 def _normalized(answer: str, question: Question) -> float:
+    """lmms-eval scores votes by VQA v2's normalisation on that set, and by TextVQA's on the others."""
+    return _in_form(answer, question, normalize_answer if question.benchmark in _LIKE_VQA_V2 else _textvqa_form)
+
+
+def _in_form(answer: str, question: Question, of_votes: Callable[[str], str]) -> float:
     if question.soft_scores is not None:
         return _soft(answer, question, normal_form)
-    return _accuracy(answer, question, normalize_answer if is_vote(question) else lenient_form)
+    return _accuracy(answer, question, of_votes if is_vote(question) else lenient_form)
 
 
 def _official(answer: str, question: Question) -> float:
     if is_vote(question) and len(set(map(_trim, set(question.answers)))) == 1:
         return _accuracy(answer, question, _trim)
-    return _normalized(answer, question)
+    return _in_form(answer, question, normalize_answer)
 
 
 def _soft(answer: str, question: Question, form: Callable[[str], str] = _value) -> float:
@@ -129,9 +142,11 @@ def _yes_no(answer: str, question: Question) -> float:
 
 def _anls(answer: str, question: Question) -> float:
     """DocVQA's: 1 − edit distance / the longer length, for the closest true answer, and 0 if that is below a half."""
-    from rapidfuzz.distance.Levenshtein import normalized_similarity
+    from rapidfuzz.distance.Levenshtein import distance
 
-    best = max(normalized_similarity(fold(answer), fold(true)) for true in question.answers)
+    # Its script measures the distance between the folded texts, but their lengths as written, in capitals.
+    lengths = (max(len(answer.upper()), len(true.upper()), 1) for true in question.answers)
+    best = max(1 - distance(fold(answer), fold(true)) / n for true, n in zip(question.answers, lengths, strict=True))
     return best if best >= 0.5 else 0.0
 
 

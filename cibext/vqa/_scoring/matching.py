@@ -25,6 +25,13 @@ def match(
     allow_missing: bool = False,
     allow_unknown: bool = False,
 ) -> Matched:
+    if both := {q._column for q in questions if q._column} & {p._column for p in predictions}:
+        file, field = min(both)
+        raise SettingError(
+            f"the field {some([field])} of {file} would be both the true answer and the prediction",
+            prediction_column="name the model's with {}",
+            answer_column="name the true one with {}",
+        )
     answers: list[str | None] = [None] * len(questions)
     unknown, repeated, reworded, unchecked = [], [], 0, 0
     for prediction, position in zip(predictions, positions(questions, predictions), strict=True):
@@ -38,6 +45,10 @@ def match(
             reworded += not _same_text(prediction, question)
             unchecked += question.numbered and prediction.image_id is None and prediction.text is None
     missing = [question.question_id for question, answer in zip(questions, answers, strict=True) if answer is None]
+    if unknown and len(missing) == len(questions):
+        raise ValueError(
+            f"no prediction is for any of the questions: they are for {some(unknown)}, not {some(missing)}"
+        )
     faults = [
         (f"{len(ids):,} {what} ({some(ids)})", advice)
         for ids, allowed, what, advice in (
@@ -58,7 +69,7 @@ def match(
 def positions(questions: Sequence[Question], predictions: Sequence[Prediction]) -> list[int | None]:
     """The position of each prediction's question, or None."""
     if len(questions) == len(predictions) and all(
-        p.question_id is None and p.image_id is None and p.text is not None and _same_text(p, q)
+        p.question_id is None and p.text is not None and _same_text(p, q) and _is_named(p.image_id, q)
         for p, q in zip(predictions, questions, strict=True)
     ):
         return list(range(len(questions)))  # POPE's answers: the questions' words, in their order
@@ -71,6 +82,14 @@ def _words(text: str | None) -> str:
 
 def _first_line(text: str | None) -> str:
     return fold(without_tag(text or "").partition("\n")[0])
+
+
+def _is_named(image: int | str | None, question: Question) -> bool:
+    return image is None or identity(image) == identity(question.image_id)
+
+
+def _same_image(image: int | str | None, question: Question) -> bool:
+    return image is None or question.image_id == "" or same_image(image, question.image_id)
 
 
 def _same_text(prediction: Prediction, question: Question) -> bool:
@@ -92,13 +111,13 @@ class _Finder:
     """Narrows the questions down by one clue after another, through a table for each set of clues."""
 
     def __init__(self, questions: Sequence[Question]) -> None:
-        self._questions = questions
+        self._questions, self._has_images = questions, any(question.image_id != "" for question in questions)
         self._tables: dict[tuple[str, ...], dict[tuple[object, ...], list[int]]] = {}
         self._taken: Counter[int] = Counter()
 
     def find(self, prediction: Prediction) -> int | None:
         id_, image, text = prediction.question_id, prediction.image_id, prediction.text
-        image = image if self._questions[0].image_id != "" else None  # an answer key may name none
+        image = image if self._has_images else None  # an answer key may name none
         if id_ is not None and not self._having({"id": str(id_)}):
             if "-" in str(id_) and self._having({"id": str(id_).partition("-")[0]}):
                 id_, _, image = str(id_).partition("-")  # the CIB authors' "<question>-<image>"
@@ -117,8 +136,7 @@ class _Finder:
             return self._next_twin(found, clues)
 
         question = self._questions[found[0]]
-        right_image = image is None or question.image_id == "" or same_image(image, question.image_id)
-        right_text = _same_text(prediction, question)
+        right_image, right_text = _same_image(image, question), _same_text(prediction, question)
         if question.numbered and id_ is not None and not (right_image and right_text):
             asked = some(clue for clue in (text, image) if clue is not None)
             raise ValueError(
@@ -131,15 +149,18 @@ class _Finder:
     def _next_twin(self, found: list[int], clues: dict[str, object]) -> int:
         """Questions that are alike in every way take their predictions in order."""
         if "text" in clues and not self._taken[found[0]]:
-            alike = len({identity(self._questions[position].image_id) for position in found}) == 1
+            twins = [self._questions[position] for position in found]
+            # Without images, only their answers can show that two are different questions.
+            alike = len({identity(twin.image_id) if twin.image_id != "" else twin.answers for twin in twins}) == 1
         else:
             alike = "text" in clues
         if not alike:
             question = self._questions[found[0]]
             name = question.question_id if "id" in clues else question.image_id if "image" in clues else question.text
-            raise ValueError(
+            raise SettingError(
                 f"{some([name])} fits {len(found):,} questions, so its predictions need an image_id, "
-                "a question_id or the question's words as well"
+                "a question_id or the question's words as well",
+                **{} if "id" in clues else {"id_column": "name a column of ids that both files have with {}"},
             )
         self._taken[found[0]] += 1
         return found[min(self._taken[found[0]], len(found)) - 1]

@@ -6,9 +6,11 @@ from typing import Any
 from cibext.vqa._data.records import Prediction, Question, type_of
 from cibext.vqa._data.rows import collector_paused
 from cibext.vqa._messages import some
-from cibext.vqa._scoring.accuracy import Scored, accuracy_by, choose_metric, mean_accuracy, scored
+from cibext.vqa._scoring.accuracy import Scored, accuracy_by, choose_metric, mean_accuracy, remarks, scored
 from cibext.vqa._scoring.matching import match
 from cibext.vqa._scoring.robustness import originals_of, robustness
+
+Result = dict[str, Any]
 
 
 def score(
@@ -27,11 +29,12 @@ def score(
 
     Args:
         questions: The questions with their true answers, as from `read_questions`.
-        predictions: One prediction for each question, in any order.
+        predictions: One prediction for each question, in any order. Of each, a thinking block is dropped, and where the
+            true answer is an option's letter, the letter that it begins with is scored.
         metric: `"official"`, `"normalized"`, `"dvqa"`, `"exact"`, `"soft"`, `"yes-no"`, `"anls"`, `"relaxed"` or
-            `"set"`. The default is the first of these that fits: `"yes-no"` for POPE, `"normalized"` for `generated`
-            predictions, `"soft"` for LXMERT's files, `"exact"` if each question has one answer or a list of
-            alternatives, and `"official"`.
+            `"set"`. The default is the first of these that fits: `"yes-no"` for POPE, `"normalized"` for TextVQA and
+            for `generated` predictions, `"soft"` for LXMERT's files, `"exact"` if each question has one answer or a
+            list of alternatives, and `"official"`.
         originals: The unperturbed questions, for a benchmark whose files hold only the perturbed ones.
         original_predictions: The predictions for `originals`.
         subsets: Named collections of question ids, each of which also gets an accuracy of its own.
@@ -45,7 +48,7 @@ def score(
 
     Raises:
         ValueError: If a question has several predictions, or if predictions are missing or unknown and that is not
-            allowed.
+            allowed, or if the true answers and the predictions were read from one field of one file.
 
     Example:
         >>> asked = [Question(question_id=1, image_id=7, answers=("cat",) * 2 + ("dog",) * 8)]
@@ -59,20 +62,8 @@ def score(
     metric = choose_metric([*questions, *originals], metric, generated=any(p.generated for p in predictions))
     benchmark = questions[0].benchmark
     with collector_paused():
-        matched = match(questions, predictions, allow_missing=allow_missing, allow_unknown=allow_unknown)
-        rows = scored(questions, matched.answers, metric)
-        result: dict[str, Any] = {
-            "accuracy": mean_accuracy(rows),
-            "metric": metric,
-            "questions": len(rows),
-            "missing": matched.answers.count(None),
-            "unknown": matched.unknown,
-            "per_answer_type": accuracy_by(rows, lambda question: question.answer_type),
-            "per_question_type": accuracy_by(rows, type_of),
-        }
-        result |= {name: count for name in ("reworded", "unchecked") if (count := getattr(matched, name))}
-        if (normalized := mean_accuracy(scored(questions, matched.answers, "normalized"))) > result["accuracy"]:
-            result["normalized_accuracy"] = normalized
+        allowed = {"allow_missing": allow_missing, "allow_unknown": allow_unknown}
+        result, rows = accuracy(questions, predictions, metric, per_question=per_question, **allowed)
         bases = [row for row in rows if row.question.perturbation is None]
         if originals:
             answers = match(originals, original_predictions, allow_missing=True, allow_unknown=True).answers
@@ -87,12 +78,37 @@ def score(
         result |= robustness(rows, bases, benchmark)
     if subsets:
         result["subsets"] = _subsets(rows, subsets)
+    return result
+
+
+def accuracy(
+    questions: Sequence[Question],
+    predictions: Sequence[Prediction],
+    metric: str,
+    *,
+    per_question: bool,
+    **allowed: bool,
+) -> tuple[Result, list[Scored]]:
+    """The part of `score` that links no questions, and each question's own score. `allowed` goes to `match`."""
+    matched = match(questions, predictions, **allowed)
+    rows = scored(questions, matched.answers, metric)
+    result: Result = {
+        "accuracy": mean_accuracy(rows),
+        "metric": metric,
+        "questions": len(rows),
+        "missing": matched.answers.count(None),
+        "unknown": matched.unknown,
+        "per_answer_type": accuracy_by(rows, lambda question: question.answer_type),
+        "per_question_type": accuracy_by(rows, type_of),
+    }
+    result |= {name: count for name in ("reworded", "unchecked") if (count := getattr(matched, name))}
+    result |= remarks(rows, matched.answers, metric)
     if per_question:
         result["per_question"] = [
             {"question_id": row.question.question_id, "image_id": row.question.image_id, "accuracy": 100 * row.accuracy}
             for row in rows
         ]
-    return result
+    return result, rows
 
 
 def _subsets(rows: list[Scored], subsets: Mapping[str, Collection[int | str]]) -> dict[str, float | None]:

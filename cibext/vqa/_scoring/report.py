@@ -1,9 +1,26 @@
-"""The result of `score` as a table."""
+"""The result of `score` as a table, and the notes on any scored predictions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from cibext.vqa._messages import printable
+from cibext.vqa._messages import printable, with_names
+
+# What is said when a result has such a key.
+_NOTES = {
+    "normalized_accuracy": "spelling (case, punctuation, articles) costs points: {metric} normalized gives {:.2f}",
+    "unfinished": "{:,} replies end inside their thinking, and count as wrong",
+    "no_letter": "{:,} answers to multiple-choice questions begin with no option's letter, and count as wrong",
+    "missing": "{:,} questions have no prediction and count as wrong",
+    "unknown": "{:,} predictions are for other questions and were ignored",
+    "reworded": "{:,} predictions quote other words than the question with their id; are they for this file?",
+    "unchecked": "{:,} predictions are matched by row number alone, so a reordered table would go unnoticed",
+    "unpaired": "{:,} perturbed questions have no original among the annotations to be paired with",
+}
+
+
+def notes(result: Mapping[str, Any], name_of: Callable[[str], str] = str) -> list[str]:
+    """`name_of` spells a setting's name."""
+    return [with_names(_NOTES[key], name_of).format(result[key]) for key in filter(result.get, _NOTES)]
 
 
 def score_table(result: Mapping[str, Any], *, question_types: bool = False) -> str:

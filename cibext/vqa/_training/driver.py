@@ -1,5 +1,6 @@
 """One training run, of any kind of model: check, claim, resume, fit, finish. A `Job` supplies the model's own parts."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -29,7 +30,10 @@ def train(questions: Sequence[Question], held_out: Sequence[Question], output: P
     if settings.blind:
         questions, held_out = blinded(questions), blinded(held_out)
     run = RunFolder(output)
-    settings = settings.with_old_defaults() if run.version() < 4 else settings
+    settings = (legacy := run.legacy()).settings(settings)
+    steps = settings.epochs * math.ceil(len(questions) / settings.batch_size)
+    if "warmup_steps" not in settings.given and settings.warmup_steps >= steps:  # the rate would never peak
+        settings = replace(settings, warmup_steps=0.1)
     arguments = training_arguments(run, settings)
     with ExitStack() as stack, writing(output):
         with sharing.main_first():
@@ -37,8 +41,9 @@ def train(questions: Sequence[Question], held_out: Sequence[Question], output: P
                 stack.enter_context(run.held())
             job = (GenerativeJob if settings.kind == "generative" else ClassifierJob)(run, settings, questions)
             scratch = stack.enter_context(scratch_folder())
-            regions, first_release = settings.kind == "regions", run.version() == 1
-            images = Images([*questions, *held_out], settings, scratch, regions=regions, first_release=first_release)
+            images = Images(
+                [*questions, *held_out], settings, scratch, regions=settings.kind == "regions", legacy=legacy
+            )
             questions, held_out = images.questions[: len(questions)], images.questions[len(questions) :]
             description = _describe(job, images, held_out, arguments.world_size)
             job.build(questions, held_out, images.ready(settings.shared or output), arguments.device)
@@ -53,7 +58,7 @@ def train(questions: Sequence[Question], held_out: Sequence[Question], output: P
                 own = job.describe()
                 run.claim(description | own | {"inputs": description["inputs"] | own["inputs"]})
         if settings.cib:
-            say(repr(handle).replace("Handle", "CIB", 1) + ", by the defaults of an older cibext" * (run.version() < 4))
+            say(repr(handle).replace("Handle", "CIB", 1) + ", by the defaults of an older cibext" * legacy.fixed_cib)
         if run.finished():
             return f"{run.path} is already trained"
         checkpoint = run.last_checkpoint()

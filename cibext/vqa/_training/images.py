@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cibext.vqa._config import GRID, NETWORK, Loading
+from cibext.vqa._config import Loading
 from cibext.vqa._data.records import Question
 from cibext.vqa._features.changed import with_changes
 from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._features.regions import Origin, origin_of
 from cibext.vqa._features.sources import Features, one_origin
 from cibext.vqa._identity import digest, key
+from cibext.vqa._legacy import TODAY, Legacy
 from cibext.vqa._messages import SettingError, progress, warn
 from cibext.vqa._training.runs import CACHE
 
@@ -29,14 +30,14 @@ class Images:
         scratch: Path,
         *,
         regions: bool,
-        first_release: bool = False,
+        legacy: Legacy = TODAY,
     ) -> None:
-        self._loading, self._first_release, self._extracts = loading, first_release, regions and not loading.features
+        self._loading, self._legacy, self._extracts = loading, legacy, regions and not loading.features
         source: Features | ImageFiles
         if regions and loading.features:
-            source = Features(loading.features, all_boxes=first_release)
+            source = Features(loading.features, all_boxes=legacy.all_boxes)
         elif loading.images or any(question._embedded for question in questions):
-            source = ImageFiles(loading.images, questions, scratch, first_release=first_release)
+            source = ImageFiles(loading.images, questions, scratch, raw=legacy.raw_images)
         elif regions:
             raise SettingError("no images are given", "give {features}, or {images} to extract grid features")
         else:
@@ -89,7 +90,7 @@ class Images:
         if not (self._extracts and self.origin):
             return ""
         names = [self.source._index.names[position] for position in self._distinct]
-        if self._first_release and type(self.source) is ImageFiles:
+        if self._legacy.cache_by_size and type(self.source) is ImageFiles:
             sizes = [self.source._paths[position].stat().st_size for position in self._distinct]
             return CACHE + key((self.origin.network, self.origin.grid), list(zip(names, sizes, strict=True)))[:12]
         return CACHE + key(self.origin.grid, self.content, names)[:12]
@@ -106,4 +107,4 @@ class Images:
     def _network(self) -> Any:
         from cibext.vqa._features.grid import GridNetwork
 
-        return GridNetwork(self._loading.network or NETWORK, self._loading.grid or GRID)
+        return GridNetwork(self._loading)

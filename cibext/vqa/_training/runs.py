@@ -12,15 +12,8 @@ tokenizer, `priors.json` and, after D-VQA, `branches.safetensors`. A generative 
 `adapter_model.safetensors` is written last. Until a run ends, `best.safetensors` holds the trained weights with the
 best validation, and `encoded-pictures/` the vision tower's outputs.
 
-Up to version 3, what was not given is `old_cib_defaults`, `settings` always has CIB's beta, and a classifier's log has
-CIB's terms without `cib/`.
-
-Up to version 2, checkpoints have CIB's critic in the model and its optimiser, not in `cib_state.pt`; a generative
-model's sample weight is 3 unless one was given; a validation share goes by the images' names, not by scene; and every
-list of four or more answers is trained on as votes.
-
-Version 1 lacks `origin` and `priors.json`. It gains `inputs` when it is resumed. Its runs keep the rules that they were
-trained by, which is what `first_release` asks for: in images, in UNITER's boxes and in the targets.
+Version 1 lacks `origin` and `priors.json`, and gains `inputs` when it is resumed. Up to version 2, checkpoints have
+CIB's critic in the model and its optimiser, not in `cib_state.pt`. `Legacy` has the rules that older runs keep.
 """
 
 import json
@@ -33,12 +26,13 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from cibext.vqa._config import Settings, old_cib_defaults
-from cibext.vqa._files import LOCK, PARTIAL, claimed, temporary, whole, write_json
+from cibext.vqa._config import Settings
+from cibext.vqa._files import LOCK, PARTIAL, claimed, saving, temporary, whole, write_json
 from cibext.vqa._formats import Format
+from cibext.vqa._legacy import TODAY, Legacy
 from cibext.vqa._messages import SettingError, some
 
-FORMAT = Format("run", 4, "run.json")
+FORMAT = Format("run", 5, "run.json")
 _KEYS = {"backbone", "config", "answers", "settings", "data"}
 CACHE = "grid-features-"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
@@ -62,9 +56,8 @@ class RunFolder:
     def started(self) -> bool:
         return (self.path / "run.json").exists()
 
-    def version(self) -> int:
-        """An older run keeps the rules that it began with."""
-        return self.description()["version"] if self.started() else FORMAT.version
+    def legacy(self) -> Legacy:
+        return Legacy.of("run", self.description()["version"]) if is_run(self.path) else TODAY
 
     def description(self) -> dict[str, Any]:
         if not self.started():
@@ -75,7 +68,8 @@ class RunFolder:
         return run
 
     def held(self) -> AbstractContextManager[None]:
-        self.version()  # nothing is cleared from the folder of a newer cibext
+        if self.started():
+            self.description()  # nothing is cleared from the folder of another program, or of a newer cibext
         return claimed(self.path, FORMAT.file, rf"{_CACHE.pattern}(\.partial.*)?")
 
     def check_same(self, description: Mapping[str, Any]) -> None:
@@ -84,9 +78,7 @@ class RunFolder:
             return
         old, new = self.description(), json.loads(json.dumps(description))
         before = json.loads(json.dumps(Settings().recorded())) | old["settings"]
-        if old["version"] < 4 and before["cib"]:  # as `with_old_defaults` has completed the new settings
-            before["cib"] = old_cib_defaults(generative=not old["answers"]) | before["cib"]
-            before["estimator_lr"] = 10 * before["lr"] if before["estimator_lr"] is None else before["estimator_lr"]
+        before = self.legacy().recorded(before, generative=not old["answers"])
         if "inputs" in old:  # whose content counts, not their names
             before = {name: value for name, value in before.items() if name not in ("model", "network")}
         changes = [
@@ -162,7 +154,7 @@ class RunFolder:
 
 
 def write_weights(path: Path, state: Mapping[str, Any], **notes: str) -> None:
-    with whole(path) as partial:
+    with whole(path) as partial, saving(path):
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
         save_file(copies, partial, {"format": "pt", **notes})
 

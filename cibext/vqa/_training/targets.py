@@ -13,7 +13,7 @@ Spelling = Callable[[str], str]
 
 
 def plain_fold(text: str) -> str:
-    """How the runs of format version 1 spell an answer."""
+    """Like `fold`, but Unicode's two ways to write an accent differ."""
     return " ".join(text.lower().split())
 
 

@@ -13,7 +13,7 @@ from transformers.trainer_callback import PrinterCallback
 from cibext.backbones import find_handle
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
-from cibext.vqa._files import write_json
+from cibext.vqa._files import saving, write_json
 from cibext.vqa._messages import SettingError, is_main, progress, warn
 from cibext.vqa._training import sharing
 from cibext.vqa._training.augment import Augmenter
@@ -109,7 +109,8 @@ class RunTrainer(Trainer):
         fused = args.device.type in ("cpu", "cuda")
         optimizer = torch.optim.AdamW(weights, settings.lr, weight_decay=settings.weight_decay, fused=fused)
         callbacks = [_Checkpoints(job, collator.augmenter), self._progress]
-        super().__init__(job.model, args, collator, range(count), optimizers=(optimizer, None), callbacks=callbacks)  # type: ignore[arg-type]
+        self.collator, collate = collator, partial(sharing.collated, collator)
+        super().__init__(job.model, args, collate, range(count), optimizers=(optimizer, None), callbacks=callbacks)  # type: ignore[arg-type]
         self.remove_callback(PrinterCallback)
         if validator is not None:  # after the callback that decides when to save, and before those that report
             self.callback_handler.callbacks.insert(1, validator)
@@ -123,6 +124,13 @@ class RunTrainer(Trainer):
             raise
         finally:
             self._progress.bar.close()  # so that an error starts on its own line
+
+    def get_batch_samples(self, epoch_iterator: Any, *more: Any, **options: Any) -> Any:
+        return super().get_batch_samples(map(sharing.raised, epoch_iterator), *more, **options)
+
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        with saving(self.job.run.path):
+            super()._save_checkpoint(*arguments, **options)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler: Any = super().create_scheduler(num_training_steps, optimizer)
@@ -148,7 +156,7 @@ class _Checkpoints(TrainerCallback):
         control.should_log |= control.should_save  # so that a resumed run's log has no gap
         if control.should_log and not all(p.isfinite().all() for p in self._model.parameters() if p.requires_grad):
             fault = f"the weights became NaN or infinite by step {state.global_step}"
-            raise SettingError(fault, "lower {lr} or {beta}")
+            raise SettingError(fault, "lower {lr}" + " or {beta}" * (find_handle(self._model) is not None))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:

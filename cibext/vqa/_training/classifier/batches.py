@@ -75,9 +75,11 @@ class Batcher:
 
     def _changed(self, texts: list[str], draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
         ids, mask = self._encode(texts := list(map(self.augmenter.text, texts, draws)))
-        for row, length in enumerate(mask.sum(1).tolist() if self.augmenter.splits else ()):
-            pieces = self.augmenter.pieces(ids[row, :length].tolist(), texts[row], draws[row], ids.shape[1] - length)
-            tokens = torch.tensor(list(chain(*pieces)))
+        if (splitter := self.augmenter.splitter) is None:
+            return ids, mask
+        for row, length in enumerate(mask.sum(1).tolist()):
+            cutting = self.augmenter.cutting(texts[row], draws[row], ids.shape[1] - length)
+            tokens = torch.tensor(list(chain(*splitter.pieces(ids[row, :length].tolist(), cutting))))
             ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
         return ids, mask
 

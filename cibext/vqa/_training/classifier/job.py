@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from transformers import Trainer, set_seed
 
 from cibext._trainer import MeanLog, Term, link_of
+from cibext.backbones import attach
 from cibext.dvqa import DVQA
 from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question, fold, image_name, type_key
 from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.sources import Features
-from cibext.vqa._files import write_json
+from cibext.vqa._files import saving, write_json
 from cibext.vqa._messages import SettingError, is_main, say, warn
 from cibext.vqa._scoring.answers import is_vote
 from cibext.vqa._training import kinds, priors, targets
@@ -44,6 +45,14 @@ class ClassifierJob:
         self._answers, self._targets = self._read_targets()
         texts = (question.text or "" for question in questions)
         self._tokenizer = models.load_tokenizer(settings.tokenizer, settings.model, family, texts)
+        if settings.cib and family.feature_field and not (settings.features or run.started()):
+            self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Finds the options of CIB that do not suit this model before its features, which may take hours, are made."""
+        dim = self._base.get(self.family.feature_field or "", 8)
+        config = models.make_config(self.family, self._base, self._overrides, self._tokenizer, len(self._answers), dim)
+        attach(self.family.build(config), **self.settings.cib_options() or {})
 
     def build(self, questions: Sequence[Question], held_out: Sequence[Question], source: Any, device: Any) -> None:
         settings, tokenizer, count = self.settings, self._tokenizer, len(self._answers)
@@ -76,7 +85,8 @@ class ClassifierJob:
 
     def start(self, images: Images) -> str:
         if is_main():
-            self._tokenizer.save_pretrained(self.run.path)  # so that a checkpoint can answer
+            with saving(self.run.path):
+                self._tokenizer.save_pretrained(self.run.path)  # so that a checkpoint can answer
             write_json(self.run.path / "priors.json", priors.count(self._questions, self._targets, self._answers))
         return (
             f"{self.family.name}, {sum(p.numel() for p in self.model.model.parameters()):,} parameters, "
@@ -91,11 +101,11 @@ class ClassifierJob:
         write_weights(self.run.weights, self.model.model.state_dict())
 
     def _read_targets(self) -> tuple[list[str], list[dict[int, float]]]:
-        settings, first_release = self.settings, self.run.version() == 1
-        spell: targets.Spelling = targets.plain_fold if first_release else fold
+        settings, as_written = self.settings, self.run.legacy().answers_as_written
+        spell: targets.Spelling = targets.plain_fold if as_written else fold
         if settings.answers:
             answers = targets.read_answers(settings.answers)
-            spell = spell if first_release else targets.listed_spelling(answers, self._questions)
+            spell = spell if as_written else targets.listed_spelling(answers, self._questions)
         else:
             answers = targets.answer_vocabulary(self._questions, settings.min_answer_count, spell)
         if "soft_scores" in settings.given and not any(map(is_vote, self._questions)):
@@ -111,7 +121,7 @@ class ClassifierJob:
             kept = heads.inherit(model, self._answers, log_odds, models.read_weights(earlier.weights), before)
             say(f"{kept:,} of the {len(self._answers):,} answers keep their weights from {earlier.path}")
         else:
-            model = models.initial_model(self.family, self._config, self.settings.model)
+            model = models.initial_model(self.family, self._config, self.settings)
             heads.start_at(model, log_odds, loaded=self.settings.model is not None)
         if self.settings.word_vectors:
             table = model.get_parameter(self.family.word_table or "")

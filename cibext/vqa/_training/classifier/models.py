@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, BertConfig, BertModel, BertTokenizer, PreTrainedConfig
 
+from cibext.vqa._config import Settings
 from cibext.vqa._families import Classifier
-from cibext.vqa._features.pretrained import load_quietly, quiet_loading
+from cibext.vqa._features.pretrained import check_present, load_quietly, quiet_loading
 from cibext.vqa._messages import located, some, warn
 from cibext.vqa._training.kinds import pretrained_config
 from cibext.vqa._training.runs import RunFolder, is_run, run_around
@@ -87,22 +88,22 @@ def make_config(
         parameters = inspect.signature(family.load_class()).parameters.values()
         return {each.name: each.default for each in parameters if each.default is not each.empty} | config
     defaults = config_class().to_dict()
-    if unknown := set(overrides) - set(defaults) - {"num_labels", *_DERIVED}:
-        warn(f"config: {family.name} has no setting {some(sorted(unknown), 20)}")
+    if unknown := set(overrides) - {"num_labels", *defaults, *base, *_DERIVED}:
+        raise ValueError(f"config: {family.name} has no setting {some(sorted(unknown), 20)}")
     with located("config", StrictDataclassError):
         config_class(**config)
     return {key: value for key, value in defaults.items() if key not in _DERIVED and key[0] != "_"} | config
 
 
 @quiet_loading()
-def initial_model(family: Classifier, config: Mapping[str, Any], source: str | None) -> nn.Module:
+def initial_model(family: Classifier, config: Mapping[str, Any], settings: Settings) -> nn.Module:
     """The model that training starts from."""
-    model_type = pretrained_config(source).get("model_type")
+    model_type = pretrained_config(source := settings.model).get("model_type")
     if model_type not in (None, "bert") and hasattr(family.load_class(), "from_pretrained"):
-        return family.build(dict(config), source)
+        return _pretrained(family, config, str(source), settings)
     model: Any = family.build(dict(config))
     if model_type == "bert":
-        bert = load_quietly(BertModel, str(source))[0]
+        bert = load_quietly(BertModel, str(source), settings)[0]
         _copy_text_encoder(bert, model.get_submodule(family.text_encoder))
     elif source is not None:
         state = read_weights(Path(source) if Path(source).is_file() else Path(source) / "model.safetensors")
@@ -111,6 +112,18 @@ def initial_model(family: Classifier, config: Mapping[str, Any], source: str | N
         else:
             load_weights(model, state, source)
     return model
+
+
+def _pretrained(family: Classifier, config: Mapping[str, Any], source: str, settings: Settings) -> nn.Module:
+    """A new head is to be expected. So are new weights where the data or the user's config changes their shape."""
+    cls = family.load_class()
+    options = {"ignore_mismatched_sizes": True, "dtype": torch.float32, "output_loading_info": True}
+    model, report = cls.from_pretrained(source, config=cls.config_class(**config), **options)
+    base = f"{model.base_model_prefix}."
+    check_present(source, (key for key in report["missing_keys"] if key.startswith(base)), settings)
+    if reshaped := sorted(key for key, *_ in report["mismatched_keys"] if key.startswith(base)):
+        warn(f"{source} has weights of another shape for {some(reshaped, 3)}: they are trained from random ones")
+    return family.with_head(model)
 
 
 def _copy_text_encoder(bert: nn.Module, target: nn.Module) -> None:

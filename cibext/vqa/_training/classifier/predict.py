@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cibext.backbones import adapter_for
 from cibext.dvqa import DVQA
-from cibext.vqa._config import Grid, Loading
+from cibext.vqa._config import Grid, Loading, Weights
 from cibext.vqa._data.records import Question, blinded, check_texts
 from cibext.vqa._families import CLASSIFIERS, Inputs, Padded
 from cibext.vqa._features.pretrained import load_quietly
@@ -34,31 +34,31 @@ def classify(model: nn.Module, batcher: Batcher, answers: Sequence[str], loading
     return [answers[i] for i in sharing.each(range(len(batcher.text_rows)), batcher, choose, loading)]
 
 
-def _load(source: Path) -> tuple[dict[str, Any], nn.Module, Any]:
+def _load(source: Path, weights: Weights) -> tuple[dict[str, Any], nn.Module, Any]:
     """What a run's description says of the model, the model and its tokenizer."""
     if (folder := run_around(source)) is None:
-        return _load_pretrained(str(source))
+        return _load_pretrained(str(source), weights)
     run, path = folder.description(), source / "model.safetensors"
     if run["backbone"] not in CLASSIFIERS:
         raise ValueError(f"{source} holds a generative model, and this needs an answer classifier")
     if not (folder.path / "tokenizer_config.json").exists():
         raise ValueError(f"{folder.path} has no tokenizer yet: repeat its `cibext train` command")
-    model, weights = CLASSIFIERS[run["backbone"]].build(run["config"]), models.read_weights(path)
-    if not is_run(source):  # a checkpoint has D-VQA's weights too, and up to version 2 CIB's
-        own = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
-        weights = {key: value for key, value in own.items() if not key.startswith("cib.")}
-    models.load_weights(model, weights, path)
+    model, state = CLASSIFIERS[run["backbone"]].build(run["config"]), models.read_weights(path)
+    if not is_run(source):  # a checkpoint has D-VQA's weights too, and may have CIB's
+        own = {key.removeprefix("model."): value for key, value in state.items() if key.startswith("model.")}
+        state = {key: value for key, value in own.items() if not key.startswith("cib.")}
+    models.load_weights(model, state, path)
     return run, model, models.saved_tokenizer(folder)
 
 
-def _load_pretrained(source: str) -> tuple[dict[str, Any], nn.Module, Any]:
+def _load_pretrained(source: str, weights: Weights) -> tuple[dict[str, Any], nn.Module, Any]:
     """A transformers classifier whose config names its answers."""
     config = kinds.pretrained_config(source)
     answers = [answer for _, answer in sorted((int(i), answer) for i, answer in config.get("id2label", {}).items())]
     if not answers or answers[0] == "LABEL_0":
         raise ValueError(f"{source} is no training run or generative model, and its config lists no answers (id2label)")
     family = kinds.choose_family(None, config)
-    model, _ = load_quietly(family.load_class(), source)
+    model, _ = load_quietly(family.load_class(), source, weights)
     config = model.config.to_dict()
     settings = {"max_tokens": min(config["max_position_embeddings"], 64), "from_images": False}
     run = {"backbone": family.name, "answers": answers, "config": config, "settings": settings}
@@ -71,13 +71,13 @@ class Predictor:
     def __init__(self, folder: Path, questions: Sequence[Question], loading: Loading, scratch: Path) -> None:
         check_texts(questions)
         self._run, self._questions = run_around(folder) or RunFolder(folder), questions
-        run, model, tokenizer = _load(folder)
+        run, model, tokenizer = _load(folder, loading)
         self._model = model.eval().to(sharing.processes().device)
         self._adapter, self._loading = adapter_for(self._model), loading
         self._family, self._answers, self._settings = CLASSIFIERS[run["backbone"]], run["answers"], run["settings"]
         shown = blinded(questions) if self._settings.get("blind") else questions
         self.images, shown = self._open_images(run, shown, scratch)
-        limit = self._settings["max_tokens"]
+        limit = loading.max_tokens if "max_tokens" in loading.given else self._settings["max_tokens"]
         self._batcher = Batcher(self.images, tokenizer, self._family, run["config"], limit, shown)
 
     def _open_images(self, run: dict[str, Any], questions: Sequence[Question], scratch: Path) -> Any:
@@ -90,7 +90,7 @@ class Predictor:
                 if trained is None or trained.network is None:
                     raise SettingError(f"{self._run.path} was trained on stored features", "give {features}")
                 loading = replace(loading, network=trained.network, grid=trained.grid).changed(**loading.chosen(Grid))
-        images = Images(questions, loading, scratch, regions=regions, first_release=run.get("version") == 1)
+        images = Images(questions, loading, scratch, regions=regions, legacy=self._run.legacy())
         if images.origin and trained and not images.origin.fits(trained):
             raise ValueError(f"{self._run.path} was trained on features of {trained}, and these are of {images.origin}")
         return images.ready(loading.shared or scratch), images.questions

@@ -17,6 +17,7 @@ from cibext.vqa._files import locked, writing
 from cibext.vqa._messages import is_main, say
 from cibext.vqa._training import kinds, priors, sharing
 from cibext.vqa._training.generative import vlm
+from cibext.vqa._training.generative.correction import AnswerPrior, PriorCorrection
 from cibext.vqa._training.generative.prompts import Answerer, Prompter
 from cibext.vqa._training.images import Images
 from cibext.vqa._training.runs import run_around
@@ -36,7 +37,10 @@ def generate(
     check_texts(questions)
     family: Any = kinds.family_of(str(source))
     run, state = run_around(source), sharing.processes()
-    trained = run.description()["settings"] if run else Settings().for_model("generative").recorded()
+    usual = Settings().for_model("generative").recorded()
+    trained = run.description()["settings"] if run else usual
+    limit = settings.max_tokens if "max_tokens" in settings.given else trained["max_tokens"]
+    may_cut = "max_tokens" in settings.given or limit != usual["max_tokens"] or bool(run and run.legacy().silent_limits)
     settings = replace(settings, **{k: trained[k] for k in names(Asking) if k in trained} | settings.chosen(Asking))
     precision = settings.predict_precision or ("fp32" if state.device.type == "cpu" else best_precision())
     counted: priors.Priors = {}
@@ -47,16 +51,15 @@ def generate(
     with ExitStack() as stack, writing(folder := _journal(output)):
         images = Images(blinded(questions) if trained.get("blind") else questions, settings, scratch, regions=False)
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        model, processor, digests = vlm.load(family, str(source), dtype, state.device, settings.load_in_4bit)
+        model, processor, digests = vlm.load(family, str(source), dtype, state.device, settings)
         if run is None or settings.image_size != trained["image_size"]:  # a run's processor is as it was trained
             family.fit_images(processor, model.config, settings.image_size)
-        limit = trained["max_tokens"]
         prompter = Prompter(images.ready(scratch), family, processor, model.config, settings, limit, images.questions)
+        prompter.check_questions(may_cut=may_cut)
         asking = [getattr(settings, name) for name in names(Asking)], limit, precision, strength, counted, types
         key = _identity.key(digests, asking, [question.text for question in questions], images.content)[:16]
         if is_main():
             stack.enter_context(locked(folder, output))
-            prompter.warn_of_cut()
         sharing.wait()
         if done := _read(folder, key):
             say(f"{len(done):,} answers are kept from a stopped command")
@@ -71,13 +74,13 @@ def generate(
         if settings.shared or len({prompter.positions[sample] for sample in todo}) < len(todo):
             answerer.reuse_encodings(images.by_position, settings.shared, precision)
         journal = stack.enter_context((folder / f"{key}-{state.process_index}.jsonl").open("a", encoding="utf-8"))
-        correct = priors.token_correction(counted, strength or 0, prompter.spelt)
+        prior = AnswerPrior._of(counted, prompter.spelt)
 
         def answer(batch: Inputs, samples: Sequence[int]) -> list[tuple[int, str]]:
-            def rescore(rows: Sequence[int], *rest: torch.Tensor) -> torch.Tensor:
-                return correct([types[samples[row]] for row in rows], *rest)
+            def rescore(rows: Sequence[int]) -> list[PriorCorrection]:
+                return [PriorCorrection(prior, [questions[samples[row]] for row in rows], strength)] if strength else []
 
-            rows = list(zip(samples, answerer.answer(batch, rescore if strength else None), strict=True))
+            rows = list(zip(samples, answerer.answer(batch, rescore), strict=True))
             print("\n" + json.dumps(rows), end="", file=journal, flush=True)  # a kill may have left half a line
             return rows
 

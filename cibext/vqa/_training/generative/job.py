@@ -14,7 +14,7 @@ from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._features.pretrained import quiet_loading
-from cibext.vqa._files import write_json
+from cibext.vqa._files import saving, write_json
 from cibext.vqa._messages import SettingError, is_main, warn
 from cibext.vqa._training import kinds, priors
 from cibext.vqa._training.augment import Augmenter
@@ -32,23 +32,25 @@ class GenerativeJob:
             raise SettingError("4-bit weights cannot be trained themselves", "leave out {no_lora} or {load_in_4bit}")
         self.run, self._questions, self._source = run, questions, str(settings.model)
         self.family: Any = kinds.family_of(self._source)
-        self.settings = vlm.with_own_adapter(settings) if run.version() > 2 else settings
+        self.settings = settings if run.legacy().default_rank else vlm.with_own_adapter(settings)
 
     def build(self, questions: Sequence[Question], held_out: Sequence[Question], source: Any, device: Any) -> None:
         settings, family = self.settings, self.family
         # The frozen weights of a LoRA run need no more than the precision that they are used in.
         dtype = torch.bfloat16 if settings.lora and settings.precision == "bf16" else torch.float32
-        model, processor, self._inputs = vlm.load(family, self._source, dtype, device, settings.load_in_4bit)
+        model, processor, self._inputs = vlm.load(family, self._source, dtype, device, settings)
         family.fit_images(processor, model.config, settings.image_size)
         prompter_of = partial(Prompter, source, family, processor, model.config, settings, settings.max_tokens)
         self._prompter = prompter_of(questions, Augmenter(settings, processor.tokenizer, questions))
         self._held_out = prompter_of(held_out) if held_out else self._prompter
         self._prompter.check_answers()
+        for prompter in dict.fromkeys((self._prompter, self._held_out)):
+            prompter.check_questions(may_cut="max_tokens" in settings.given)
         set_seed(settings.seed)
         self._answerer = Answerer(model, self._prompter)
         connectors = self._answerer.tower.connectors
         self._answerer.model = self.model = vlm.make_trainable(family, model, connectors, settings)
-        if self.run.version() < 4 and settings.tap is None:  # the checkpoint does not say which tap it was
+        if self.run.legacy().fixed_cib and settings.tap is None:  # the checkpoint does not say which tap it was
             self.settings = settings.changed(tap="embedding" if connectors else "final")
 
     def answers(self, loading: Loading) -> list[str]:
@@ -60,7 +62,9 @@ class GenerativeJob:
         if self.settings.consistency is not None:
             link_of(trainer).add(Consistency(trainer, self.model, self.settings.consistency))
         if dvqa := self.settings.dvqa_options():
-            if self.run.version() < 3 and "sample_weight" not in dvqa:  # a change midway would give neither model
+            if (
+                self.run.legacy().sample_weight_3 and "sample_weight" not in dvqa
+            ):  # a change midway would give neither model
                 dvqa["sample_weight"] = 3.0
                 warn(
                     f"{self.run.path} was started with a sample weight of 3, which ruins generative models. Train "
@@ -73,7 +77,6 @@ class GenerativeJob:
         return {"answers": [], "config": {}, "data": _identity.of_questions(self._questions), "inputs": self._inputs}
 
     def start(self, images: Images) -> str:
-        self._prompter.warn_of_cut()
         if is_main():
             write_json(self.run.path / "priors.json", priors.count_written(self._questions))
         folder, precision = self.settings.shared or self.run.encodings, self.settings.precision
@@ -85,7 +88,7 @@ class GenerativeJob:
         )
 
     def save(self) -> None:
-        with self.run.adding() as folder, quiet_loading():
+        with self.run.adding() as folder, saving(self.run.path), quiet_loading():
             self._prompter.processor.save_pretrained(folder)
             self.model.save_pretrained(folder, max_shard_size="1000GB")
 
@@ -96,7 +99,7 @@ class _Trainer(RunTrainer):
         with quiet_loading():
             super().save_model(output_dir, _internal_call)
         if self.args.should_save:
-            self.data_collator.processor.save_pretrained(output_dir)  # type: ignore[union-attr]
+            self.collator.processor.save_pretrained(output_dir)
 
     def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
         """Some classes are saved under older key names, which only `from_pretrained` translates back."""

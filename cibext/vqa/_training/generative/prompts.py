@@ -3,15 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch.nn.utils.rnn import pad_sequence
 
-from cibext._torch import IGNORED, unwrap
+from cibext._torch import unwrap
 from cibext._trainer import Term
 from cibext.vqa._config import Asking, Loading
 from cibext.vqa._data.records import Question, fold, numbered
@@ -59,9 +57,14 @@ class Prompter:
         self.lengths = [lengths[q.text or ""] for q in questions]
         self._cut = [q.question_id for q in questions if q.text in cut]
 
-    def warn_of_cut(self) -> None:
+    def check_questions(self, *, may_cut: bool) -> None:
+        """The end of a long question often holds its options."""
+        which = f"{self._max_tokens} tokens ({some(self._cut)})"
+        if self._cut and not may_cut:
+            fault = f"{len(self._cut):,} questions are longer than {which}"
+            raise SettingError(fault, max_tokens="give {}: a larger number to keep them whole, or that one to cut them")
         if self._cut and is_main():
-            warn(f"{len(self._cut):,} questions are cut to {self._max_tokens} tokens ({some(self._cut)})")
+            warn(f"{len(self._cut):,} questions are cut to {which}")
 
     def check_answers(self) -> None:
         """An answer is never cut."""
@@ -87,25 +90,10 @@ class Prompter:
         texts = list(map(change.text, (self._texts[self._questions[sample].text or ""] for sample in samples), draws))
         prompts = [self.prompt.replace("{question}", text) for text in texts]
         batch = self.family.batch(self.processor, self._config, images, prompts, answers)
-        if change.splits and answers is not None:
-            batch |= self._split(batch, texts, draws)
+        if change.splitter and answers is not None:
+            rooms = (self._max_tokens - len(self.processor.tokenizer.tokenize(text)) for text in texts)
+            batch |= change.splitter.batch(batch, list(map(change.cutting, texts, draws, rooms)))
         return batch | {"image_ids": torch.tensor(positions), "question_ids": self._question_ids[list(samples)]}
-
-    def _split(self, batch: Inputs, texts: list[str], draws: Sequence[Draw]) -> Inputs:
-        """The tensors that have an entry for each token, after some of the questions' tokens are cut in two."""
-        pads = {"input_ids": self.processor.tokenizer.pad_token_id, "attention_mask": 0}
-        pads |= {name: 0 for name in batch if name.endswith("token_type_ids")}
-        pads |= {} if "decoder_input_ids" in batch else {"labels": IGNORED}  # the answer follows in the same row
-        rows: dict[str, list[torch.Tensor]] = {name: [] for name in pads}
-        for row, length in enumerate(batch["attention_mask"].sum(1).tolist()):
-            ids = batch["input_ids"][row, :length].tolist()
-            asked = length - int((batch["labels"][row] != IGNORED).sum()) * ("labels" in pads)
-            room = max(0, self._max_tokens - len(self.processor.tokenizer.tokenize(texts[row])))
-            pieces = [*self.augmenter.pieces(ids[:asked], texts[row], draws[row], room), *([i] for i in ids[asked:])]
-            places = [place for place, own in enumerate(pieces) for _ in own]
-            for name, found in rows.items():
-                found.append(torch.tensor(list(chain(*pieces))) if name == "input_ids" else batch[name][row, places])
-        return {name: pad_sequence(rows[name], batch_first=True, padding_value=pad) for name, pad in pads.items()}
 
     def spelt(self, answer: str) -> list[int]:
         """The tokens that a model is taught for an answer."""
@@ -157,7 +145,7 @@ class Answerer(Term):
     def batch(self, model: Any, inputs: Any) -> AbstractContextManager[None]:
         return nullcontext() if self._cache is None else self._cache.serving(inputs["image_ids"].tolist())
 
-    def answer(self, batch: Inputs, rescore: Rescore | None = None) -> list[str]:
+    def answer(self, batch: Inputs, rescore: Rescore = lambda rows: []) -> list[str]:
         prompter, most = self._prompter, self._prompter.settings.max_new_tokens
         with self.batch(self.model, batch), self._precision():
             inputs = self._placed({name: value for name, value in batch.items() if name not in self.own_keys})

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from cibext.vqa._families import Inputs
+from cibext.vqa._files import saving
 from cibext.vqa._training.sharing import evaluating
 
 _FREE_BYTES = 2 << 30  # of the disk, that storing images leaves alone
@@ -175,7 +176,8 @@ class TowerCache:
         encoded = self._encode([image])
         path.parent.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(path.parent).free > _FREE_BYTES:
-            save_file(encoded, path)  # which renames a whole file into place
+            with saving(path):
+                save_file(encoded, path)  # which renames a whole file into place
         return encoded
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoProcessor, BitsAndBytesConfig
 from cibext._torch import unwrap
 from cibext.backbones import adapter_for
 from cibext.vqa import _identity
-from cibext.vqa._config import Settings
+from cibext.vqa._config import Answering, Settings
 from cibext.vqa._families import Generator
 from cibext.vqa._features.pretrained import load_quietly, quiet_loading
 from cibext.vqa._messages import SettingError, some, warn
@@ -22,14 +22,20 @@ from cibext.vqa._training.kinds import adapter_config, base_of
 from cibext.vqa._training.runs import run_around
 
 
-def load(family: Generator, source: str, dtype: torch.dtype, device: Any, four_bits: bool) -> tuple[Any, Any, dict]:
+def load(
+    family: Generator, source: str, dtype: torch.dtype, device: Any, settings: Answering | Settings
+) -> tuple[Any, Any, dict]:
     """The model, inside its PEFT adapter if it has one; the processor; and the digests of both."""
     if device.type != "cpu":  # a sweep's or an audit's last model sits in reference cycles, and two may not fit
         gc.collect()
     base = base_of(source)
     name = str(Path(base).resolve()) if Path(base).exists() else base  # an adapter's config will hold it
-    options = {"quantization_config": _quantization(family, name, dtype), "device_map": device} if four_bits else {}
-    model = load_quietly(family.load_class(), name, dtype=dtype, **options)[0]
+    options = (
+        {"quantization_config": _quantization(family, name, dtype), "device_map": device}
+        if settings.load_in_4bit
+        else {}
+    )
+    model = load_quietly(family.load_class(), name, settings, dtype=dtype, **options)[0]
     for layer in (layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"):
         layer.support_avx512bf16_for_cpu = False  # a pass in eval mode would repack it for a kernel with no gradient
     try:
@@ -61,7 +67,7 @@ def _check_base(run: dict[str, Any], source: str, base: str, weights: str) -> No
     if inputs.get("base weights", weights) != weights:
         raise ValueError(f"{fault}: put them back, or name a copy of them in its adapter_config.json")
     if "base weights" not in inputs and inputs["initial weights"] != _identity.digest([weights.encode()]):
-        warn(f"{fault}, unless that run began from another adapter")  # all that version 2 can tell
+        warn(f"{fault}, unless that run began from another adapter")  # all that its record can tell
 
 
 def _quantization(family: Generator, source: str, dtype: torch.dtype) -> BitsAndBytesConfig:
