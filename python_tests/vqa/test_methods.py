@@ -63,6 +63,21 @@ def test_only_the_questions_tokens_are_cut_and_the_collators_lengths_hold(config
     assert SplitWords(collator, processor, 1)(list(data))["attention_mask"].sum(1).max() == collator.max_length
 
 
+def test_conversations_are_cut_where_the_loss_is_the_assistants_alone(config):
+    model, processor = chat.smolvlm()
+    reply = "{% generation %} {{ part.text }}{% endgeneration %}"
+    processor.chat_template = chat.TEMPLATE.replace(
+        "{{ '<image>' if part.type == 'image' else ' ' + part.text }}",
+        "{% if part.type == 'image' %}<image>{% elif message.role == 'user' %} {{ part.text }}{% else %}"
+        f"{reply}{{% endif %}}",
+    )
+    data, settings = chat.dataset(), config("out", assistant_only_loss=True)
+    collator = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=processor).data_collator
+    plain, cut = collator([data[1]]), SplitWords(collator, processor, 1)([data[1]])
+    assert cut["input_ids"].numel() > plain["input_ids"].numel()
+    assert processor.decode(cut["labels"][cut["labels"] != -100]) == " It is blue."
+
+
 def test_the_cuts_follow_the_seed(config):
     collator, processor, data = collator_of(config)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -138,7 +139,7 @@ class Compare(_Matching):
         """A side that writes "Yes." where the other writes "yes" would seem worse than it is."""
 
         def gap(key: str) -> float:
-            points = {path: own.get(key, own["accuracy"]) for path, own in found.items()}
+            points: dict[Path, Any] = {path: own.get(key, own["accuracy"]) for path, own in found.items()}
             return fmean(points[path] for path in self.predictions) - fmean(points[path] for path in self.baseline)
 
         if self.metric is None and abs(gap("accuracy") - gap("normalized_accuracy")) >= _SPELLING:
