@@ -84,7 +84,7 @@ def test_the_findings_claim_no_more_than_was_measured(folder):
     assert "too few images" in finding(naming, questions(4)) and "too few images" in finding(
         lambda *_: "", questions(9)
     )
-    assert "100.0% of its answers change with the image, but the right image gains this model at most 7.5" in finding(
+    assert "100.0% of its answers change with the image, but the right image gains this model at most 8.8" in finding(
         naming, questions()
     )
 
@@ -97,6 +97,15 @@ def test_the_findings_claim_no_more_than_was_measured(folder):
         "43.1 to 75.3",
         "40.0",
     ] in rows
+
+
+def test_an_audit_reads_replies_as_score_does_and_has_its_notes(folder):
+    def result(form, **options):
+        return audit(lambda *x: form.format(seeing(*x)), questions(), images=folder, probes=["no_image"], **options)
+
+    assert result("<think>So.</think>{}")["probes"]["clean"]["accuracy"] == 100
+    assert "metric normalized gives 100.00" in result("{}.", metric="exact")["findings"][-1]
+    assert result("<think>{}")["unfinished"] == len(questions())
 
 
 def test_the_table_by_question_type_and_the_reports_axis(folder, tmp_path):
@@ -244,7 +253,7 @@ def test_the_command_agrees_with_predict_and_shows_models_side_by_side(toy, trai
     assert "probes" in json.loads(said.splitlines()[0]) and not Page(tmp_path / "bare.html").having("img")
 
 
-def test_pictures_inside_a_table_survive_a_split_and_reach_the_audit(folder, cli, tmp_path):
+def test_images_inside_a_table_survive_a_split_and_reach_the_audit(folder, cli, tmp_path):
     rows = [
         {"image": {"bytes": (folder / q.image_id).read_bytes(), "path": None}, "question": TEXT, "answer": q.answers[0]}
         for q in questions()
@@ -300,7 +309,7 @@ def check_report(page):
     assert all(set(image) == {"src", "alt"} and image["src"].startswith("data:") for image in page.having("img"))
 
 
-def test_the_report_holds_its_pictures_and_text_stays_text(report):
+def test_the_report_holds_its_images_and_text_stays_text(report):
     check_report(page := Page(report))
     clean, dull = (Image.open(io.BytesIO(base64.b64decode(i["src"].partition(",")[2]))) for i in page.having("img")[:2])
     assert clean.getpixel((99, 99))[0] > 190 and dull.getpixel((99, 99))[0] < 130

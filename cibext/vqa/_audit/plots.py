@@ -1,4 +1,4 @@
-"""The papers' pictures. Each function draws from plain values and returns a matplotlib figure."""
+"""The papers' plots. Each function draws from plain values and returns a matplotlib figure."""
 
 import math
 import statistics
@@ -15,19 +15,19 @@ from PIL.Image import Image
 
 from cibext.vqa._audit.drawing import GREY, grid, legend, literal, palette
 from cibext.vqa._data.records import grouped
+from cibext.vqa._legacy import RENAMED_TERMS
 
 _NOT_TERMS = ("step", "epoch", "learning_rate", "grad_norm")
-_RENAMED = {"cib": "cib/loss"} | {term: f"cib/{term}" for term in ("upper_v", "upper_l", "lower_vl", "skl")}
 _DASHES = ("-", (0, (3, 2)), (0, (1, 1.5)), (0, (5, 2, 1, 2)))
 _MARKERS = "os^D"
 _RANKS = {"largest": "magenta", "second largest": "limegreen"}
 
 
 class Attended(NamedTuple):
-    picture: Image
+    image: Image
     question: str
     answer: str
-    boxes: np.ndarray  # [K, 4], fractions of the picture
+    boxes: np.ndarray  # [K, 4], fractions of the image
     weights: Sequence[float]  # [K]
     truth: Sequence[str] = ()  # the true answers, where the data has them
 
@@ -43,8 +43,10 @@ def _line_styles(count: int) -> list[dict[str, Any]]:
 
 
 def loss_curves(logs: Mapping[str, Sequence[Mapping[str, float]]]) -> Figure:
-    """A panel for each term and a line for each run. Up to version 3, a classifier's log has the `_RENAMED` keys."""
-    logs = {name: [{_RENAMED.get(k, k): x for k, x in entry.items()} for entry in log] for name, log in logs.items()}
+    """A panel for each term and a line for each run."""
+    logs = {
+        name: [{RENAMED_TERMS.get(k, k): x for k, x in entry.items()} for entry in log] for name, log in logs.items()
+    }
     terms = list(dict.fromkeys(key for log in logs.values() for entry in log for key in entry if key not in _NOT_TERMS))
     figure, panels = grid(len(terms), 4, (2.6, 2.2))
     styles = dict(zip(logs, _line_styles(len(logs)), strict=True))
@@ -95,7 +97,7 @@ def attended_regions(rows: Mapping[str, Sequence[Attended]], meaning: str, *, le
     figure, panels = grid(columns * len(rows), columns, (2.5, 3.4))
     for i, (name, item) in enumerate((name, item) for name, items in rows.items() for item in items):
         panel, weights = panels[i], np.array(item.weights[: len(item.boxes)])
-        panel.imshow(item.picture.convert("RGB"), extent=(0, 1, 1, 0), aspect=item.picture.height / item.picture.width)
+        panel.imshow(item.image.convert("RGB"), extent=(0, 1, 1, 0), aspect=item.image.height / item.image.width)
         top = [k for k in np.argsort(-weights, kind="stable")[:2] if weights[k] > least * weights.max()]
         for rank, (region, color) in reversed(list(enumerate(zip(top, _RANKS.values(), strict=False)))):
             _mark(panel, item.boxes[region], weights[region], color, above=rank == 0)
@@ -113,7 +115,7 @@ def attended_regions(rows: Mapping[str, Sequence[Attended]], meaning: str, *, le
 
 
 def _mark(panel: Any, box: np.ndarray, weight: float, color: str, *, above: bool) -> None:
-    """The weight goes beside the box's top or bottom edge, and inside the box where the picture ends there."""
+    """The weight goes beside the box's top or bottom edge, and inside the box where the image ends there."""
     x1, y1, x2, y2 = box
     panel.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, edgecolor=color, linewidth=2.5 if above else 2))
     upwards = y1 > 0.1 if above else y2 > 0.9

@@ -15,13 +15,20 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'\w+)?")  # Chinese and 
 
 
 class Embedded(NamedTuple):
-    """Where a table holds a picture's bytes."""
+    """Where a table holds an image's bytes."""
 
     digest: str
     name: str | None  # of the file that it was made from
     file: Path
     column: str
     row: int
+
+
+class Column(NamedTuple):
+    """Where an answer was read from."""
+
+    file: Path
+    name: str
 
 
 class Change(NamedTuple):
@@ -40,7 +47,7 @@ class Question:
 
     Attributes:
         question_id: The question's id, or its row's position if the file has no ids.
-        image_id: The image's id or file name, or `""` if the file names no images.
+        image_id: The image's id or file name, or `""` if its row names no image.
         text: The question, or `None` if only a file of answers was read.
         answers: The true answers. Four or more are annotators' votes, unless `any_answer` is set.
         soft_scores: A score from 0 to 1 for each answer. LXMERT's files have these in place of `answers`.
@@ -73,8 +80,9 @@ class Question:
     benchmark: str = "custom"
     any_answer: bool = False
     numbered: bool = field(default=False, compare=False, repr=False)
-    _picture: Embedded | None = field(default=None, compare=False, repr=False)
+    _embedded: Embedded | None = field(default=None, compare=False, repr=False)
     _change: Change | None = field(default=None, compare=False, repr=False)
+    _column: Column | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,12 +106,13 @@ class Prediction:
     image_id: int | str | None = None
     text: str | None = None
     generated: bool = False
+    _column: Column | None = field(default=None, compare=False, repr=False)
 
 
-def picture_name(question: Question) -> int | str:
+def image_name(question: Question) -> int | str:
     """The name to find an image by. An embedded one lies in a folder named for its content, as it were, so that the
     features of one file's 0.jpg are not taken for another's."""
-    return f"{question._picture.digest[:16]}/{question.image_id}" if question._picture else question.image_id
+    return f"{question._embedded.digest[:16]}/{question.image_id}" if question._embedded else question.image_id
 
 
 def grouped(pairs: Iterable[tuple[Any, T]]) -> dict[Any, list[T]]:
@@ -112,6 +121,12 @@ def grouped(pairs: Iterable[tuple[Any, T]]) -> dict[Any, list[T]]:
     for key, value in pairs:
         groups[key].append(value)
     return groups
+
+
+def numbered(names: Iterable[object]) -> list[int]:
+    """A number for each name, counting up from 0. Equal names get the same."""
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(name, len(numbers)) for name in names]
 
 
 def blinded(questions: Sequence[Question]) -> list[Question]:
@@ -130,12 +145,16 @@ def type_key(question: Question) -> str:
 
 def check_answered(questions: Sequence[Question], purpose: str) -> None:
     if bare := [q.question_id for q in questions if not q.answers and q.soft_scores is None]:
-        raise SettingError(f"{len(bare):,} questions have no answer {purpose} ({some(bare)})", "give {annotations}")
+        offers = {"annotations": "give {}", "answer_column": "name its column with {}"}
+        fault = f"{len(bare):,} questions have no answer {purpose} ({some(bare)})"
+        raise SettingError(fault, **offers if len(bare) == len(questions) else {})
 
 
 def check_texts(questions: Sequence[Question]) -> None:
     if silent := [question.question_id for question in questions if question.text is None]:
-        raise SettingError(f"{len(silent):,} questions have no text ({some(silent)})", "is {questions} missing?")
+        offers = {"questions": "give {}", "question_column": "name its column with {}"}
+        fault = f"{len(silent):,} questions have no text ({some(silent)})"
+        raise SettingError(fault, **offers if len(silent) == len(questions) else {})
 
 
 def type_of(question: Question) -> str | None:

@@ -1,29 +1,27 @@
-"""From questions and pictures to a generative model's batches, and from those to its answers."""
+"""From questions and images to a generative model's batches, and from those to its answers."""
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch.nn.utils.rnn import pad_sequence
 
-from cibext._torch import IGNORED, unwrap
+from cibext._torch import unwrap
 from cibext._trainer import Term
 from cibext.vqa._config import Asking, Loading
-from cibext.vqa._data.records import Question, fold
+from cibext.vqa._data.records import Question, fold, numbered
 from cibext.vqa._families import Generator, Inputs, Rescore
-from cibext.vqa._features.pictures import Pictures
+from cibext.vqa._features.image_files import ImageFiles
 from cibext.vqa._identity import digest, key
 from cibext.vqa._messages import SettingError, is_main, some, warn
-from cibext.vqa._training import sharing, vlm
+from cibext.vqa._training import sharing
 from cibext.vqa._training.augment import Augmenter, Draw
-from cibext.vqa._training.batches import numbered
+from cibext.vqa._training.generative import vlm
+from cibext.vqa._training.generative.tower import TowerCache, find_tower
 from cibext.vqa._training.targets import best_answer
-from cibext.vqa._training.tower import TowerCache, find_tower
 
 _LONGEST_ANSWER = 500  # tokens
 
@@ -33,7 +31,7 @@ class Prompter:
 
     def __init__(
         self,
-        pictures: Pictures,
+        images: ImageFiles,
         family: Generator,
         processor: Any,
         config: Any,
@@ -43,12 +41,12 @@ class Prompter:
         augmenter: Augmenter | None = None,
     ) -> None:
         self.family, self.processor, self.augmenter = family, processor, augmenter or Augmenter()
-        self._pictures, self._config, self.settings, self._max_tokens = pictures, config, settings, max_tokens
+        self._images, self._config, self.settings, self._max_tokens = images, config, settings, max_tokens
         self.prompt = settings.prompt or family.prompt
         if "{question}" not in self.prompt:
             raise SettingError("the prompt has no place for the question", "write that word, in braces, in {prompt}")
-        self.positions = pictures._index.of(questions)
-        self._questions, self._question_ids = questions, numbered(fold(q.text or "") for q in questions)
+        self.positions = images._index.of(questions)
+        self._questions, self._question_ids = questions, torch.tensor(numbered(fold(q.text or "") for q in questions))
         tokens = [t.content for t in processor.tokenizer.added_tokens_decoder.values() if len(t.content.strip()) > 2]
         self._special = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
         self._texts = {text: self._plain(text) for text in {q.text or "" for q in questions}}
@@ -59,9 +57,14 @@ class Prompter:
         self.lengths = [lengths[q.text or ""] for q in questions]
         self._cut = [q.question_id for q in questions if q.text in cut]
 
-    def warn_of_cut(self) -> None:
+    def check_questions(self, *, may_cut: bool) -> None:
+        """The end of a long question often holds its options."""
+        which = f"{self._max_tokens} tokens ({some(self._cut)})"
+        if self._cut and not may_cut:
+            fault = f"{len(self._cut):,} questions are longer than {which}"
+            raise SettingError(fault, max_tokens="give {}: a larger number to keep them whole, or that one to cut them")
         if self._cut and is_main():
-            warn(f"{len(self._cut):,} questions are cut to {self._max_tokens} tokens ({some(self._cut)})")
+            warn(f"{len(self._cut):,} questions are cut to {which}")
 
     def check_answers(self) -> None:
         """An answer is never cut."""
@@ -77,45 +80,30 @@ class Prompter:
         return self._batch(samples, [None] * len(samples), None)
 
     def showing(self, positions: Sequence[int]) -> Inputs:
-        """Any labelled batch of those pictures."""
-        pictures, words = [self._picture(self._pictures.read(p)) for p in positions], ["what"] * len(positions)
-        return self.family.batch(self.processor, self._config, pictures, words, words)
+        """Any labelled batch of those images."""
+        images, words = [self._shrunk(self._images.read(p)) for p in positions], ["what"] * len(positions)
+        return self.family.batch(self.processor, self._config, images, words, words)
 
     def _batch(self, samples: Sequence[int], draws: Sequence[Draw], answers: list[str] | None) -> Inputs:
         change, positions = self.augmenter, [self.positions[sample] for sample in samples]
-        pictures = list(map(self._picture, map(change.image, map(self._pictures.read, positions), draws)))
+        images = list(map(self._shrunk, map(change.image, map(self._images.read, positions), draws)))
         texts = list(map(change.text, (self._texts[self._questions[sample].text or ""] for sample in samples), draws))
         prompts = [self.prompt.replace("{question}", text) for text in texts]
-        batch = self.family.batch(self.processor, self._config, pictures, prompts, answers)
-        if change.splits and answers is not None:
-            batch |= self._split(batch, texts, draws)
+        batch = self.family.batch(self.processor, self._config, images, prompts, answers)
+        if change.splitter and answers is not None:
+            rooms = (self._max_tokens - len(self.processor.tokenizer.tokenize(text)) for text in texts)
+            batch |= change.splitter.batch(batch, list(map(change.cutting, texts, draws, rooms)))
         return batch | {"image_ids": torch.tensor(positions), "question_ids": self._question_ids[list(samples)]}
-
-    def _split(self, batch: Inputs, texts: list[str], draws: Sequence[Draw]) -> Inputs:
-        """The tensors that have an entry for each token, after some of the questions' tokens are cut in two."""
-        pads = {"input_ids": self.processor.tokenizer.pad_token_id, "attention_mask": 0}
-        pads |= {name: 0 for name in batch if name.endswith("token_type_ids")}
-        pads |= {} if "decoder_input_ids" in batch else {"labels": IGNORED}  # the answer follows in the same row
-        rows: dict[str, list[torch.Tensor]] = {name: [] for name in pads}
-        for row, length in enumerate(batch["attention_mask"].sum(1).tolist()):
-            ids = batch["input_ids"][row, :length].tolist()
-            asked = length - int((batch["labels"][row] != IGNORED).sum()) * ("labels" in pads)
-            room = max(0, self._max_tokens - len(self.processor.tokenizer.tokenize(texts[row])))
-            pieces = [*self.augmenter.pieces(ids[:asked], texts[row], draws[row], room), *([i] for i in ids[asked:])]
-            places = [place for place, own in enumerate(pieces) for _ in own]
-            for name, found in rows.items():
-                found.append(torch.tensor(list(chain(*pieces))) if name == "input_ids" else batch[name][row, places])
-        return {name: pad_sequence(rows[name], batch_first=True, padding_value=pad) for name, pad in pads.items()}
 
     def spelt(self, answer: str) -> list[int]:
         """The tokens that a model is taught for an answer."""
         return self.family.answer_ids(self.processor, self._plain(answer))
 
-    def _picture(self, picture: Image.Image) -> Image.Image:
-        picture = picture.convert("RGB")
+    def _shrunk(self, image: Image.Image) -> Image.Image:
+        image = image.convert("RGB")
         if size := self.settings.image_size:
-            picture.thumbnail((size, size), Image.Resampling.BICUBIC)
-        return picture
+            image.thumbnail((size, size), Image.Resampling.BICUBIC)
+        return image
 
     def _answer(self, sample: int) -> str:
         return self._plain(best_answer(self._questions[sample], str.strip) or "")
@@ -157,7 +145,7 @@ class Answerer(Term):
     def batch(self, model: Any, inputs: Any) -> AbstractContextManager[None]:
         return nullcontext() if self._cache is None else self._cache.serving(inputs["image_ids"].tolist())
 
-    def answer(self, batch: Inputs, rescore: Rescore | None = None) -> list[str]:
+    def answer(self, batch: Inputs, rescore: Rescore = lambda rows: []) -> list[str]:
         prompter, most = self._prompter, self._prompter.settings.max_new_tokens
         with self.batch(self.model, batch), self._precision():
             inputs = self._placed({name: value for name, value in batch.items() if name not in self.own_keys})
