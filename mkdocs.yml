@@ -18,7 +18,8 @@ nav:
   - Add it to your training:
       - Training loops and trainers: docs/training.md
       - Backbones and taps: docs/backbones.md
-      - Consistency training: docs/robustness.md
+      - Coming from the papers' code: docs/migrating.md
+      - Split words and consistency: docs/robustness.md
       - D-VQA: docs/dvqa.md
       - What the methods changed: docs/evidence.md
       - Estimators and beta: docs/estimators.md
@@ -37,7 +38,7 @@ nav:
       - Generative models: docs/vqa-generative.md
       - Scoring: docs/vqa-scoring.md
       - Audits and sweeps: docs/audit.md
-      - Plots: docs/vqa-pictures.md
+      - Plots: docs/vqa-plots.md
       - The papers' tables: docs/vqa-tables.md
   - Reference:
       - API reference: docs/reference.md

@@ -21,6 +21,7 @@ OPTIONS = [
     {"text_dim": 3},
     {"text_dim": 16, "terms": "no_lower"},
     {"pairing": "matched"},
+    {"pairing": "cib-vqa", "scope": "batch", "score_cap": None, "min_std": 1e-7},
     {"pairing": "matched", "terms": "no_lower", "min_std": 0.5},
     {"pairing": "matched", "lower": "mine", "scope": "batch", "normalize": True, "score_cap": 0.5},
     {"density": "learned"},

@@ -97,7 +97,8 @@ def _matched(cib, pairs, batch):
     mask_v, mask_l = batch["mask_v"] != 0, batch["mask_l"] != 0
     real = (torch.cat([mask_v, mask_l], 1) & (mask_v.any(1) & mask_l.any(1))[:, None]).flatten()
     noise_v, noise_l = (torch.randn(len(real), half, dtype=torch.float64)[real] for _ in range(2))
-    return p.loc + p.scale * noise_v, q.loc + q.scale * noise_l, divergence(p, q)
+    skl = divergence(p, q) / (len(noise_v) if cib.pairing == "cib-vqa" else 1)
+    return p.loc + p.scale * noise_v, q.loc + q.scale * noise_l, skl
 
 
 def cib_loss(cib, batch, score_cap):
@@ -115,5 +116,7 @@ def cib_loss(cib, batch, score_cap):
         first = torch.cat([critic.hidden_v.weight, critic.hidden_l.weight], 1)
         scores = critic.readout(F.linear(joined, first, critic.hidden_v.bias).relu()).squeeze(-1)
         lower_vl = lower_bound(cib.lower, scores if score_cap is None else score_cap * torch.tanh(scores / score_cap))
+        if cib.pairing == "cib-vqa":
+            lower_vl = scores.diagonal().mean() - (scores - 1).exp().mean()
     total = (1.5 if cib.terms == "compression" else 1) * (upper_v + upper_l) - lower_vl + skl
     return cib.beta * (total + fit_v + fit_l), upper_v, upper_l, lower_vl, skl

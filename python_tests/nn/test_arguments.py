@@ -32,6 +32,7 @@ from .cases import every_option, gradients, make_batch, make_loss
         ({"logvar_range": (1, -1)}, ValueError, "logvar_range"),
         ({"logvar_range": 3}, TypeError, "logvar_range"),
         ({"pairing": "matched", "text_dim": 6}, ValueError, "equal, even"),
+        ({"pairing": "cib-vqa"}, ValueError, "needs scope='batch', score_cap=None"),
         ({"pairing": "matched", "visual_dim": 7}, ValueError, "equal, even"),
         ({"pairing": "matched", "density": "learned"}, ValueError, "density='unit'"),
         ({"terms": "compression", "pairing": "matched"}, ValueError, "pairing='matched' has no effect"),

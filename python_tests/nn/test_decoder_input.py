@@ -16,7 +16,7 @@ from .cases import OPTIONS, make_batch, make_loss, name, run
 
 LENGTH = 6
 # The matched pairs' noise depends on where each row lies, unless there is no critic.
-PACKABLE = [options for options in OPTIONS if options.get("pairing") != "matched" or "terms" in options]
+PACKABLE = [options for options in OPTIONS if "pairing" not in options or "terms" in options]
 
 
 @pytest.mark.parametrize("options", [options for options in OPTIONS if "text_dim" not in options], ids=name)

@@ -125,7 +125,7 @@ def test_only_the_matched_draws_use_the_global_generator(options):
     batch = make_batch(cib)
     before = torch.get_rng_state()
     cib(**batch)
-    draws = cib.pairing == "matched" and cib.terms != "no_lower"
+    draws = cib.pairing != "pooled" and cib.terms != "no_lower"
     assert torch.equal(before, torch.get_rng_state()) != draws
 
 

@@ -54,7 +54,7 @@ def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
 
     Path("run.yaml").write_text(blocks("vqa.md", "yaml")[0])
     assert "80 questions of split test" in run_commands("vqa.md", capsys)
-    assert run_commands("vqa-pictures.md", capsys).count("wrote ") == len(list(Path().glob("*.png"))) == 5
+    assert run_commands("vqa-plots.md", capsys).count("wrote ") == len(list(Path().glob("*.png"))) == 5
     exec(blocks("vqa-data.md", "python")[0], {})
     assert 0 <= float(capsys.readouterr().out) < 50
 
