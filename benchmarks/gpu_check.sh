@@ -46,33 +46,42 @@ wait $! || exit
 step build cmake --build $build || exit
 step install cmake --install $build --prefix . || exit
 
-# None of these is timed, so they share the machine. Each takes a quarter of the cores.
+# None of these is timed, so they share the machine, and leave the benchmarks half of the time that is left.
+whole_limit=$limit
+wanted benchmarks && limit=$(((SECONDS + limit) / 2))
 pytest=(env OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 "$python" -m pytest -q -p no:cacheprovider)
 quarter=(-n $((cores < 8 ? 0 : cores > 32 ? 8 : cores / 4)))
+recipe=(python_tests/ops/test_{fitting,roles,tokens,gpu}.py) # the kernels of attach on a decoder VLM, which go first
+others=$(ls python_tests/ops/test_*.py | grep -vxF "$(printf '%s\n' "${recipe[@]}")")
 if wanted tests; then
   only=$([ "$device" = cuda ] && echo "cuda or test_gpu" || echo "cpu or avx or baseline")
   step doctor env OMP_NUM_THREADS=1 "$python" -m cibext doctor &
-  step tests "${pytest[@]}" "${quarter[@]}" python_tests/ops python_tests/nn/test_one_node.py -k "$only" &
+  step tests "${pytest[@]}" "${quarter[@]}" "${recipe[@]}" $others python_tests/nn/test_one_node.py -k "$only" &
   step training "${pytest[@]}" python_tests/test_training_steps.py python_tests/test_torch_internals.py \
     python_tests/test_bench.py -k "$device or test_torch_internals" &
 fi
-small="random_shapes or several_tiles or recomputing or padding or views or few_real or empty or packed or largest"
-small+=" or aligned or test_scores"
+# The sanitizers slow a kernel down many times, and doctor launches every one on small inputs.
+small="random_shapes or packed or aligned or padding or few_real"
 for tool in $(wanted sanitizers && echo memcheck racecheck synccheck initcheck); do
   if [ "$device" = cuda ] && command -v compute-sanitizer >/dev/null; then
     # Without the caching allocator, each tensor has its own bounds. Only this package's kernels are checked, except
     # by initcheck, which must see what torch's kernels write.
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step $tool compute-sanitizer --tool $tool --error-exitcode 1 \
-      --target-processes all $([ $tool = initcheck ] || echo --kernel-name kns=cib) \
-      "${pytest[@]}" python_tests/ops -k "cuda and ($small) and not compiled or decoder_recipe" &
+    sanitize=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1
+      --target-processes all $([ $tool = initcheck ] || echo --kernel-name kns=cib))
+    {
+      step $tool-recipe "${sanitize[@]}" "${pytest[@]}" "${recipe[@]}" -k "cuda and ($small) and not compiled"
+      step $tool-doctor "${sanitize[@]}" "$python" -m cibext doctor
+    } &
   else
     echo "$tool: not run, it needs a GPU and compute-sanitizer" | tee -a "$logs/summary.log"
   fi
 done
 if wanted benchmarks && [ "$cores" -ge 8 ]; then
-  step warm-up "${pytest[@]}" -n $((cores > 16 ? 12 : cores * 3 / 4)) benchmarks --device "$device" --warm-up &
+  timeout $((limit > SECONDS ? limit - SECONDS : 1)) "${pytest[@]}" -n $((cores > 16 ? 12 : cores * 3 / 4)) benchmarks \
+    --device "$device" --warm-up >"$logs/warm-up.log" 2>&1 & # it only fills the compiler's cache
 fi
 wait
+limit=$whole_limit
 
 if wanted benchmarks; then
   # The compiler chose among its kernels by timing them on a busy card. It must choose again.

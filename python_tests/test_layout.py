@@ -4,10 +4,14 @@ import ast
 import graphlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from .conftest import ROOT
 
@@ -44,7 +48,7 @@ def test_no_imports_form_a_cycle_and_each_part_uses_only_those_before_it():
 
 def python(code, **environment):
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr
 
 
 @pytest.mark.slow
@@ -67,4 +71,35 @@ def test_a_failed_import_leaves_torch_alone():
     python(
         "import pytest\nwith pytest.raises(Exception, match='nonesuch'):\n import cibext\nimport torch",
         CIBEXT_CPU_ISA="nonesuch",
+    )
+
+
+def with_requirements(names):
+    found, todo = set(), set(names)
+    while todo:
+        found.add(name := canonicalize_name(todo.pop()))
+        needs = map(Requirement, metadata.requires(name) or ())
+        todo |= {canonicalize_name(x.name) for x in needs if not x.marker or x.marker.evaluate({"extra": ""})} - found
+    return found
+
+
+@pytest.mark.slow
+def test_gpu_check_imports_only_the_packages_that_the_manual_lists():
+    listed = re.search(r"these packages:\s(.*?)\.", (ROOT / "docs/cuda.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    allowed = with_requirements(set(re.split(r", | and ", listed)) - {"pybind11"}) | {"cibext"}  # that one is for CMake
+    owners = metadata.packages_distributions()
+    others = [module for module, names in owners.items() if not allowed & set(map(canonicalize_name, names))]
+    assert {"matplotlib", "jsonargparse"} <= set(others)
+    files = set(re.findall(r"python_tests/[\w/]+\.py", (ROOT / "benchmarks/gpu_check.sh").read_text(encoding="utf-8")))
+    python(
+        f"""
+import os, sys
+os.chdir({str(ROOT)!r})
+sys.modules.update(dict.fromkeys(set({others!r}) - sys.modules.keys() - sys.stdlib_module_names))
+import pytest, cibext._bench.doctor, benchmarks.report
+run = lambda *args: pytest.main(["-q", "-pno:cacheprovider", "-ppytest_benchmark.plugin", *args])
+assert run("--collect-only", "benchmarks", "python_tests/ops", *{sorted(files)!r}) == 0
+assert run("python_tests/test_training_steps.py", "-k", "cpu and fp32") == 0
+""",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )

@@ -40,7 +40,7 @@ def critic_gradient(module):
 
 
 @every_precision
-@pytest.mark.parametrize(("family", "normalize"), [("lxmert", False), ("idefics3", True)])
+@pytest.mark.parametrize(("family", "normalize"), [("idefics3", True), ("lxmert", False)])
 def test_attach(device, precision, family, normalize):
     def step(device, precision):
         model, batch = build(family)

@@ -10,7 +10,7 @@ from cibext import _nvidia
 from cibext._bench import machine
 from cibext._bench.cases import CRITICS, OPS, Case
 from cibext._bench.race import ours
-from cibext.ops import _native, _trial, build_info, token_roles
+from cibext.ops import _native, _trial, build_info, l1out, token_roles
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 _WITHOUT = [(), ("logvar",), ("mu", "logvar"), ("logvar_p", "logvar_q")]  # each has kernels of its own
@@ -30,6 +30,8 @@ def _error(case: Case, device: torch.device) -> float:
             ids = torch.ones(1, 2, dtype=torch.int64, device=device)
             absent = dict.fromkeys(["attention_mask", "labels", "question_mask", "cu_seqlens"])
             token_roles({"ids": ids, **absent}, ((1,), (), (), ()), 0, False)
+        if case.op == "l1out" and l1out(arguments["t"][:, :0]) != 0:  # no trial is made for an empty input
+            return math.inf
     return max(errors)
 
 
@@ -131,7 +133,7 @@ def examine() -> bool:
                 print(f"  {'ok' if passed else 'WRONG':6}{op:20}{errors}")
         except RuntimeError as error:
             healthy = False
-            print(f"  FAILED: {str(error).partition(' To mend it')[0] if mismatch else error}")  # said once, below
+            print(f"  FAILED: {'see MISMATCH below' if mismatch and device.type == 'cuda' else error}")
     if not torch.cuda.is_available():
         print(f"\nNo GPU was checked: {_why_no_gpu(driver)}.")
     if mismatch:

@@ -60,7 +60,7 @@ _CIB = switched_on("cib")
 _LORA = Need(lambda s: s.lora, "for a run without LoRA")
 _CRITIC = Need(lambda s: s.terms in ("full", "alignment"), "without a critic", False)
 _ESTIMATOR = Need(lambda s: _CRITIC.holds(s) or s.density == "learned", "without a critic or a learned density", False)
-_MATCHED = Need(lambda s: s.pairing == "matched", "unless {pairing} is matched", False)
+_MATCHED = Need(lambda s: s.pairing in ("matched", "cib-vqa"), "unless {pairing} is matched", False)
 _LEARNED = Need(lambda s: s.density == "learned", "unless {density} is learned", False)
 _NEGATIVES = Need(lambda s: s.image_negatives or s.question_negatives, "without negatives", False)
 _QUESTION_NEGATIVES = switched_on("question_negatives", strict=False)
@@ -411,7 +411,7 @@ class Cib(Config):
     pairing: str = _cib(
         "pairing",
         "what lower_vl pairs: a sample's mean visual and text tokens (pooled), or each token and its nearest in the "
-        "other modality (matched)",
+        "other modality (matched), also as in the authors' code (cib-vqa)",
     )
     density: str = _cib("density", "the density p(t | x): a unit Gaussian, or a learned one")
     gather: bool = _cib("gather", "take the critic's negatives (mismatched pairs) from all processes")

@@ -110,8 +110,16 @@ struct PairStage {
   }
 };
 
+// For sm_80, ptxas would hold the critic's kernel to 128 registers, and spill one. A least number of blocks lifts that.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 800
+constexpr bool kLiftsRegisters = true;
+#else
+constexpr bool kLiftsRegisters = false;
+#endif
+
 template <class Form, class Shape>
-__global__ void __launch_bounds__(Shape::kThreads) sum_pairs(const __grid_constant__ Form form) {
+__global__ void __launch_bounds__(Shape::kThreads, kLiftsRegisters && !Form::kLogvar ? 1 : 0)
+    sum_pairs(const __grid_constant__ Form form) {
   using Real = typename Form::Real;
   using Total = typename Form::Total;
   using P = Pack<Real>;

@@ -1,4 +1,4 @@
-"""That CMake carries out the plan, whose rules `test_plan.py` tests. These tests configure, and compile nothing."""
+"""That CMake carries out the plan, whose rules `test_plan.py` tests. Only the slow test compiles anything."""
 
 import json
 import os
@@ -54,6 +54,16 @@ def test_the_architecture_list_reaches_nvcc(folder, wanted, codes):
     assert set(re.findall(r"code=\[(\w+)\]", commands)) == codes, messages
     assert ("Leaving out 6.1" in messages) == ("6.1" in wanted)
     assert "torch" not in commands.replace(str(ROOT), "")
+
+
+@needs_nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["7.5", "8.0"])
+def test_a_strict_build_passes_for_the_other_default_architectures(arch, tmp_path):
+    messages, commands = configure(tmp_path, TORCH_CUDA_ARCH_LIST=arch, CIBEXT_WERROR="1")
+    assert "--warn-on-spills" in commands, messages
+    done = subprocess.run(["cmake", "--build", tmp_path, "--target", "cuda_kernels"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_refusal_stops_cmake(folder):
