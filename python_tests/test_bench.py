@@ -15,7 +15,7 @@ import torch
 import cibext
 from benchmarks import critics, report
 from cibext import ops
-from cibext._bench import commands, machine, plot, race, table
+from cibext._bench import commands, machine, race, table
 from cibext._bench.cases import LOSSES, OPS, Case
 from cibext._bounds import BOUNDS
 from cibext.cli import main
@@ -232,6 +232,8 @@ def test_one_call_times_each_combination_that_an_op_can_tell_apart(capsys, tmp_p
 
 @pytest.mark.parametrize("peaks", [(0, 0), (None, None), (None, 2**20), (0, 2**25), (2**20, 2**25)], ids=str)
 def test_the_plot_holds_every_peak_that_was_measured_even_zero(monkeypatch, tmp_path, peaks):
+    from cibext._bench import plot  # gpu-check runs this file without matplotlib
+
     figures, save = [], plot.Figure.savefig
     monkeypatch.setattr(plot.Figure, "savefig", lambda *given, **rest: figures.append(given[0]) or save(*given, **rest))
     times = {"median": 0.002, "q1": 0.001, "q3": 0.003}
