@@ -39,7 +39,8 @@ def plain_exchange(new: Tensor, real: Tensor, queue: Tensor, calls: Tensor, drif
     typical = (sizes.where(sized, 1).log().sum() / sized.sum().clamp(min=1)).exp()
     used = (calls > 0) & (sizes[: len(calls)] <= _OUTLIER * typical)
 
-    count, ages, kept = used.sum().clamp(min=1), ((latest + 1 - calls) * used).to(new), queue.where(used[:, None], 0)
+    count, ages = used.sum().clamp(min=1), ((latest + 1 - calls) * used).to(new)
+    kept = rows[: len(calls)].where(used[:, None], 0)  # compiled by torch 2.11, `queue` would be read after its update
     centre = ages.sum() / count
     offsets = ((ages - centre) * used)[:, None]
     spread = offsets.square().sum()
