@@ -103,7 +103,7 @@ def is_unobserved() -> bool:
 
 def is_compiled() -> bool:
     """While `torch.compile` traces. Export must see what the compiler may leave opaque."""
-    return is_compiling() and not torch.compiler.is_exporting()
+    return is_compiling() and not torch.compiler._is_exporting_flag  # torch 2.11 traces `is_exporting()` as True
 
 
 def is_plain(x: Tensor) -> bool:

@@ -37,6 +37,17 @@ def test_every_observer_is_noticed():
     assert seen == [False, False]
 
 
+def test_compiling_is_told_from_exporting():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + int(_torch.is_compiled())
+
+    x = torch.zeros(1)
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(x) == 1
+    assert Probe()(x) == 0
+    assert all(torch.export.export(Probe(), (x,), strict=strict).module()(x) == 0 for strict in (False, True))
+
+
 def test_transforms_and_batches_of_gradients_are_told_apart():
     seen, x = [], torch.ones(2, requires_grad=True)
 
