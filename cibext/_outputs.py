@@ -27,7 +27,7 @@ def _replace(output: Any, key: Any, value: Tensor) -> Any:
     if isinstance(output, Mapping):
         return {**output, key: value}
     if hasattr(output, "_replace"):
-        return output._replace(**{key: value})
+        return type(output)(*[value if name == key else x for name, x in zip(output._fields, output, strict=True)])
     if isinstance(output, (tuple, list)):
         return type(output)([*output[:key], value, *output[key + 1 :]])
     output = copy.copy(output)

@@ -297,7 +297,7 @@ class Handle:
             extras["cu_seqlens"] = boundaries.to(tokens.t_v.device)
         terms, has_image = cib(*tokens, **extras), self.adapter.has_image(batch)
         if zero is not None:
-            terms = terms._replace(loss=terms.loss + zero)
+            terms = CIBOutput(terms.loss + zero, *terms[1:])
         output = self._deliver(output, terms, given, has_image)
         if not torch.compiler.is_compiling():
             self._diagnostics.record(cib, self.output, has_image, seen, self.add_to_loss and self._step is None)

@@ -24,7 +24,7 @@ class LastValues(Stateful):
             self.values = [*[term.detach() for term in terms], task_loss]
             return terms
         (zero,) = self.opaquely("_copy", [*terms, task_loss], [terms.loss])
-        return terms._replace(loss=terms.loss + zero)  # or the compiler would drop the call
+        return CIBOutput(terms.loss + zero, *terms[1:])  # or the compiler would drop the call
 
     def _copy(self, *values: Any) -> list[Tensor]:
         self.values = [x if x is None else x.clone() for x in values]

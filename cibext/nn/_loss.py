@@ -232,7 +232,7 @@ class CIBLoss(Estimator):
         if needs_other_weights(name, getattr(self, name), value, critic is not None):
             raise AttributeError(f"{name}={value!r} needs other weights than this loss has: build a new CIBLoss")
         idle = {"queue": 0, "critic_embed": True, "critic_dim": None}  # the critic stays, even if it is no longer used
-        check_together(vars(self) | {name: value} | idle, DEFAULTS, CHOICES)
+        check_together({key: getattr(self, key) for key in DEFAULTS} | {name: value} | idle, DEFAULTS, CHOICES)
         super().__setattr__(name, value)
         if critic is not None and name in ("lower", "gather", "score_cap"):
             setattr(critic, name, value)
