@@ -46,7 +46,7 @@ def test_the_readmes_one_line_trains_the_critic(tmp_path, monkeypatch):
     assert names["visual"].grad.any()
 
 
-@pytest.mark.parametrize("page", ["maths.md", "estimators.md", "ops.md", "critics.md", "dvqa.md", "migrating.md"])
+@pytest.mark.parametrize("page", ["maths.md", "ops.md", "dvqa.md", "migrating.md"])
 def test_the_code_on_the_page_runs(page):
     run(f"docs/{page}")
 

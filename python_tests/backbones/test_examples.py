@@ -89,7 +89,7 @@ def test_a_wrong_data_folder_is_named(data, example):
 
 def snippets(page):
     """The page's Python blocks, by the heading above them."""
-    sections = re.split(r"^## (.*)\n", (ROOT / "docs" / page).read_text(), flags=re.M)[1:]
+    sections = re.split(r"^##? (.*)\n", (ROOT / "docs" / page).read_text(), flags=re.M)[1:]
     blocks = (re.findall(r"```python\n(.*?)```", text, re.S) for text in sections[1::2])
     return {heading: "\n".join(code) for heading, code in zip(sections[::2], blocks, strict=True) if code}
 
@@ -102,9 +102,10 @@ def test_the_manuals_code_runs(heading, code, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cibext._adapters._registry, "_ADAPTERS", dict(cibext._adapters._registry._ADAPTERS))
-    model, batch = f.build("idefics3" if heading in ("LoRA", "Decoder VLMs") else "lxmert")
+    model, batch = f.build("idefics3" if heading == "LoRA" else "lxmert")
     names = {"torch": torch, "cibext": cibext, "model": model, "batch": batch, "batches": [batch]}
-    names["dataset"] = [{key: value[i] for key, value in batch.items()} for i in range(4)]
-    names["args"] = hf.TrainingArguments("run", max_steps=1, save_strategy="no", use_cpu=True)
+    dataset = [{key: value[i] for key, value in batch.items()} for i in range(4)]
+    args = hf.TrainingArguments("run", max_steps=1, save_strategy="no", use_cpu=True)
+    names["trainer"] = hf.Trainer(model, args, train_dataset=dataset)
     exec(code, names)
     assert any(cibext.backbones.find_handle(value) for value in names.values() if isinstance(value, torch.nn.Module))
