@@ -1,17 +1,18 @@
 """Turns results files into tables and a plot: python -m benchmarks.report [FOLDER].
 
-It prints the tables and the targets. Without a folder, it reads benchmarks/results and rewrites the README and the
-manual too.
+It prints every case and every target. Without a folder, it reads benchmarks/results and also rewrites the README and
+the manual, which show the main cases, the losses and the missed targets.
 """
 
 import json
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import DECODER, HEADLINES, TARGETS
+from benchmarks.suite import ATTACHED, DECODER, HEADLINES, RECIPE, RECIPE_TOKENS, TARGETS
 from benchmarks.targets import by_case, copies, median, verdicts
 from cibext._bench.cases import Case
 from cibext._bench.race import BASELINES
@@ -62,21 +63,29 @@ def _host_rows(document: dict[str, Any]) -> Iterator[str]:
         yield f"| `{name}` | {1e6 * seconds:.0f} | {' | '.join(f'{x / seconds:.2f}×' if x else '–' for x in theirs)} |"
 
 
+def _losses(report: dict[str, Any]) -> list[str]:
+    ratios = {name: speed_up(report, name) for name in ("compile", "compile+graph")}
+    return [f"{name} ({ratio:.2f}×)" for name, ratio in ratios.items() if ratio is not None and ratio < 1]
+
+
+def _main_cases(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """What `attach` runs, the cases with a target, and those that lose to torch.compile."""
+    device = document["machine"]["device"]
+    graphed = [replace(RECIPE, varying=False)] * (device == "cuda")
+    main = {*ATTACHED.values(), RECIPE_TOKENS, *graphed, *HEADLINES, *TARGETS[device]}
+    return [report for case, report in by_case(document).items() if case in main or _losses(report)]
+
+
 def _notes(document: dict[str, Any]) -> Iterator[str]:
     reports = by_case(document)
-    losses = [
-        f"{case}, {name} ({ratio:.2f}×)"
-        for case, report in reports.items()
-        for name in ("compile", "compile+graph")
-        if (ratio := speed_up(report, name)) is not None and ratio < 1
-    ]
+    losses = [f"{case}, {loss}" for case, report in reports.items() for loss in _losses(report)]
     yield f"- Cases measured: {len(reports)}. Lost to `torch.compile`: {'; '.join(losses) or 'none'}."
     if ratio := document.get("attach_over_tokens"):
         yield f"- `attach` at 1x800x4096 takes {ratio:.2f} times as long as its token kernels alone."
     if DECODER in reports and (peak := copies(reports[DECODER])) is not None:
-        yield f"- The decoder's peak memory, beside the critic's gradients: {peak:.2f} copies of the sequence."
-    if halves := [f"{name} {ratio:.2f}" for name, ratio in document.get("bfloat16_over_float32", {}).items()]:
-        yield f"- bfloat16 time over float32 time: {'; '.join(halves)}."
+        yield f"- At {DECODER.shape}, peak memory is {peak:.2f} times the input's size, plus the critic's gradients."
+    if halves := document.get("bfloat16_over_float32", {}).values():
+        yield f"- In {len(halves)} cases, bfloat16 takes {min(halves):.2f} to {max(halves):.2f} times float32's time."
     if step := document.get("lxmert_step_seconds"):
         yield (
             f"- The default loss and its optimiser step add {1e3 * step['regulariser']:.1f} ms to a full-size LXMERT "
@@ -84,12 +93,12 @@ def _notes(document: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def section(document: dict[str, Any]) -> str:
+def section(document: dict[str, Any], reports: list[dict[str, Any]]) -> str:
     about = document["machine"]
     compiler = about["compiler"] if about["device"] == "cpu" else f"CUDA {about['cuda_version']}"
     conditions = (
         f"cibext {about['cibext']}, {about['threads']} CPU threads, {compiler}, torch {about['torch']}, Python "
-        f"{about['python']}. Measured ceilings: {about['bytes_per_second'] / 1e9:,.0f} GB/s and "
+        f"{about['python']}. It copies {about['bytes_per_second'] / 1e9:,.0f} GB and does "
         f"{about['operations_per_second'] / 1e9:,.0f} billion multiply-adds a second."
     )
     host = list(_host_rows(document))
@@ -99,9 +108,16 @@ def section(document: dict[str, Any]) -> str:
         conditions,
         "\n".join(_notes(document)),
         host_table,
-        table(document["results"]),
+        table(reports),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _for_the_manual(document: dict[str, Any]) -> str:
+    found = (re.fullmatch(r"MISSED +(.*), for (.*)", line) for line in verdicts(document))
+    missed = [f"- {line[1]} (target: {line[2]})" for line in found if line]
+    targets = ["These ratios miss the targets in `benchmarks/suite.py`:", "\n".join(missed)] if missed else []
+    return "\n\n".join([section(document, _main_cases(document)), *targets])
 
 
 def headlines(document: dict[str, Any]) -> str:
@@ -166,7 +182,7 @@ def pages(documents: list[dict[str, Any]]) -> dict[Path, str]:
 
     return {
         README: rewritten(README, map(headlines, newest(documents))),
-        MANUAL: rewritten(MANUAL, map(section, documents)),
+        MANUAL: rewritten(MANUAL, map(_for_the_manual, documents)),
     }
 
 
@@ -175,7 +191,7 @@ def main(folder: Path | None) -> None:
     if not documents:
         sys.exit(f"no results files in {folder}")
     for document in documents:
-        print(section(document), "\n".join(verdicts(document)), sep="\n\n", end="\n\n")
+        print(section(document, document["results"]), "\n".join(verdicts(document)), sep="\n\n", end="\n\n")
     if folder is None:
         for page, text in pages(documents).items():
             page.write_text(text, encoding="utf-8")
