@@ -32,8 +32,8 @@ _OPTIONS = {
     "dot product of two networks' outputs, or bilinear",
 }
 _HELP = {
-    "--for": "check nothing, but say whether this build runs on a card of that compute capability, such as 8.0 for an "
-    "A100, and which driver it needs",
+    "--for": "instead of checking the ops, say whether this build runs on a card of this compute capability, such as "
+    "8.0 for an A100, and which driver it needs",
     "--ops": "what to time (default: loss club nwj, or only the loss if --model or a CIBLoss option is given). 'loss' "
     "is CIBLoss on a tensor of visual tokens and a tensor of text tokens. 'decoder' is CIBLoss as a decoder VLM uses "
     "it: with normalize=True, on one sequence of the visual tokens, the text tokens and 25 answer tokens. The others "
@@ -42,7 +42,7 @@ _HELP = {
     "--model": "time what `attach` would run on this transformers model: the loss at its widths, with the options that "
     "attach chooses and the critic's update. Give a hub name or a folder; only its config is read. For a decoder VLM "
     "the other defaults become --batch 1 --tokens 729 --words 46 --dtype bfloat16 --vary-length",
-    "--critic-dim": "fold each mean token to at most this many features before the critic (default: no limit)",
+    "--critic-dim": "sum a wider input of the critic down to this many features (default: no limit)",
     "--detach-text": "give the text tokens no gradient",
     "--dtype": "the inputs' dtype (default: float32)",
     "--ragged": "mask some of the tokens or rows as padding",

@@ -150,7 +150,7 @@ class Data(Columns):
     annotations: Sequence[Path] = setting((), "the data set with its true answers: files, a folder or a hub name")
     questions: Sequence[Path] = setting((), "question files, if the benchmark keeps them apart from the answers")
     benchmark: Literal[BENCHMARKS] | None = setting(None, "the files' benchmark, if their fields do not identify it")  # type: ignore[valid-type]
-    split: str | None = setting(None, "the split to use, or 'all' (default: train for training, else test)")
+    split: str | None = setting(None, "the split to use, or 'all' (default: train to train on, test to predict on)")
 
 
 class Weights(Config):
@@ -180,11 +180,11 @@ class Loading(Grid):
     )
     max_tokens: Annotated[int, 3, 8192] = setting(
         20,
-        "cut questions to this many tokens. Unless it is given, a generative model refuses longer ones, and a trained "
-        "run keeps its own",
+        "cut questions to this many tokens. Without this flag, a trained run keeps its own limit, and a generative "
+        "model refuses longer questions instead of cutting them",
         generative=256,
     )
-    workers: Whole = setting(0, "worker processes that load batches")
+    workers: Whole = setting(0, "worker processes that load batches; 0 loads them in the main process")
     shared: Path | None = None  # a folder in which several models keep grid features and image encodings
 
 
@@ -218,10 +218,9 @@ class Scoring(Config):
     metric: Literal[tuple(METRICS)] | None = setting(  # type: ignore[valid-type]
         None,
         "how an answer is scored. official: the VQA evaluator, the default for annotators' votes; normalized: the "
-        "same, but always ignoring case, punctuation and articles, the default for generated text and TextVQA; "
-        "exact: any match, "
-        "the default for one answer per question; dvqa: min(1, matches / 3); soft: the scores in LXMERT's files; "
-        "yes-no: for POPE; anls: DocVQA's edit similarity; relaxed: ChartQA's tolerance for numbers; set: a "
+        "same, but always ignoring case, punctuation and articles, the default for generated text and TextVQA; exact: "
+        "any match, the default for one answer per question; dvqa: min(1, matches / 3); soft: the scores in LXMERT's "
+        "files; yes-no: for POPE; anls: DocVQA's edit similarity; relaxed: ChartQA's tolerance for numbers; set: a "
         "comma-separated list in any order",
     )
     json: bool = setting(False, "print every figure, unrounded, as a JSON object")
@@ -238,7 +237,7 @@ class Choosing(Probing):
     """Choosing among a sweep's candidates"""
 
     max_cost: Amount = setting(1.0, "the most points of clean accuracy that the chosen candidate may lose")
-    test: bool = setting(True, "finish on the test split, after which the folder accepts no other candidates")
+    test: bool = setting(True, "end by scoring the test split, after which the sweep takes no new candidates")
     test_also: Sequence[str] = setting((), "candidates to test besides plain, blind and the chosen one, or 'all'")
 
 
@@ -252,7 +251,7 @@ class Start(Config):
     )
     config: Path | None = setting(None, "a JSON file of overrides for the classifier's config", CLASSIFIER)
     tokenizer: str | None = setting(
-        None, "a hub name, a folder, or 'words' to build one from the data (default: the model's own)", CLASSIFIER
+        None, "a hub name, a folder, or 'words' to make one of the data's words (default: the model's own)", CLASSIFIER
     )
     word_vectors: Path | None = setting(None, "a GloVe text file, for UpDn's word embeddings", CLASSIFIER)
     answers: Path | None = setting(
@@ -260,7 +259,7 @@ class Start(Config):
     )
     min_answer_count: Count | None = setting(
         None,
-        "keep only answers with this many training questions (default: 1, or 9 in a set of 100,000 or more)",
+        "keep only answers that at least N training questions have (default: 1, or 9 from 100,000 questions on)",
         CLASSIFIER,
         Need(lambda s: not s.answers, "beside {answers}", False),
     )
@@ -287,18 +286,18 @@ class Training(Config):
     epochs: Count = setting(10, "passes over the training questions", generative=3)
     accumulate: Count = setting(1, "split each batch into this many forward passes, to save memory")
     lr: Amount = setting(
-        2e-5, "the peak learning rate, which with LoRA defaults to 2e-4", generative=lambda s: 2e-4 if s.lora else 2e-5
+        2e-5, "the peak learning rate; LoRA runs default to 2e-4 instead", generative=lambda s: 2e-4 if s.lora else 2e-5
     )
     estimator_lr: Amount | None = setting(
         None,
-        "the constant learning rate of CIB's critic (default: 1e-3, and less for tokens wider than 128)",
+        "the constant learning rate of CIB's critic (default: 1e-3, times 128 / width if its input is wider than 128)",
         switched_on("cib", strict=False),
         _ESTIMATOR,
     )
     warmup_steps: Amount = setting(
         1000,
-        "warm-up steps, or if below 1, a fraction of all steps. Unless it is given, a run that is no longer than the "
-        "default takes 0.1",
+        "the number of warm-up steps or, if below 1, their fraction of all steps. Without this flag, a classifier's "
+        "run of 1,000 steps or fewer uses 0.1",
         generative=0.05,
     )
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "how the learning rate falls after warm-up")
@@ -310,9 +309,9 @@ class Training(Config):
     weight_decay: Amount = setting(0.01, "AdamW's weight decay")
     max_grad_norm: Amount = setting(5.0, "clip the gradient to this norm; 0 for no clipping", generative=1.0)
     precision: Literal["fp32", "bf16", "fp16"] = setting(
-        "fp32", "the number format; generative models use bf16 if they can", generative=lambda s: best_precision()
+        "fp32", "the number format; generative models use bf16 if supported", generative=lambda s: best_precision()
     )
-    blind: bool = setting(False, "use blank images, in prediction too: a baseline that has only the question")
+    blind: bool = setting(False, "train and predict with blank images, as a baseline that sees only questions")
     seed: Seed = setting(0, "the seed of new weights, shuffling, dropout and augmentation")
     log_steps: Count = setting(50, "steps between two entries of the log", recorded=False)
     save_steps: Count = setting(1000, "steps between two checkpoints", recorded=False)
@@ -323,7 +322,7 @@ class Validation(Config):
     """Validation"""
 
     validation: str | None = setting(
-        None, "a file, a split's name, or a fraction of the training images such as 0.1", recorded=False
+        None, "validate on this file, split, or fraction of the training images, such as 0.1", recorded=False
     )
     validation_questions: Sequence[Path] = setting(
         (),
@@ -345,10 +344,10 @@ class Augmentation(Config):
     drop_words: Share = setting(0.0, "the probability of dropping each word of the question")
     typos: Share = setting(0.0, "the probability of a typo in each word of the question")
     image_noise: Amount = setting(
-        0.0, "the standard deviation of Gaussian noise, relative to white or to the features' own deviation"
+        0.0, "the standard deviation of added Gaussian noise, where 1 is white or the features' own deviation"
     )
     split_words: Share = setting(
-        0.0, "the chance that a question's token of four or more letters is cut into shorter tokens that spell the same"
+        0.0, "the probability of splitting each question token of four or more letters into two shorter tokens"
     )
     consistency: Amount | None = setting(
         None,
@@ -374,7 +373,7 @@ def _dvqa(default: Any, help: str, *needs: Need) -> Any:
 class Cib(Config):
     """CIB, the Correlation Information Bottleneck"""
 
-    cib: bool = setting(False, "add beta * (upper_v + upper_l - lower_vl + skl) to the loss")
+    cib: bool = setting(False, "add the regulariser, beta * (upper_v + upper_l - lower_vl + skl), to the loss")
     # `attach` chooses these five for the model, unless they are given.
     beta: Amount | None = setting(
         None, "the regulariser's weight (default: 1e-4; for a decoder VLM up to 1e-3, by its width and tap)", _CIB
@@ -386,16 +385,16 @@ class Cib(Config):
         _CIB,
     )
     normalize: bool = setting(
-        False, "layer-normalise the tokens (default: for decoder VLMs, and for BLIP if the sides' scales differ)", _CIB
+        False, "layer-normalise the tokens (default: on for decoder VLMs; for BLIP, the first batch decides)", _CIB
     )
     detach_text: bool = setting(
         False,
-        "give the text tokens no gradient (default: for decoder VLMs, unless the weight of upper_l is given or CIB "
-        "cannot compress the visual tokens)",
+        "give the text tokens no gradient from CIB (default: on for decoder VLMs, unless the text weight is given or "
+        "CIB cannot compress the visual tokens)",
         _CIB,
     )
     queue: Whole | None = setting(
-        None, "earlier samples to keep as the critic's negatives (default: 64 for passes of under 16 samples)", _CIB
+        None, "earlier samples kept as the critic's negatives (default: 64 if a pass has under 16, else 0)", _CIB
     )
     noise_std: Sequence[Amount] = setting(
         (), "add Gaussian noise to the tokens at the tap: one standard deviation, or two for visual and text", _CIB
@@ -405,23 +404,23 @@ class Cib(Config):
     upper: str = _cib("upper", "the upper bound on mutual information, for upper_v and upper_l")
     lower: str = _cib("lower", "the lower bound on mutual information, for lower_vl")
     terms: str = _cib(
-        "terms", "keep all terms, upper_v and upper_l (compression), lower_vl and skl (alignment), or all but lower_vl"
+        "terms", "full: all; compression: upper_v and upper_l; alignment: lower_vl and skl; no_lower: all but lower_vl"
     )
-    scope: str = _cib("scope", "upper bounds compare tokens within a sample, or a whole batch")
+    scope: str = _cib("scope", "whether the upper bounds compare tokens within each sample or the whole batch")
     pairing: str = _cib(
         "pairing",
-        "what lower_vl pairs: a sample's mean visual and text tokens (pooled), or each token and its nearest in the "
-        "other modality (matched), also as in the authors' code (cib-vqa)",
+        "what lower_vl and skl compare. pooled: a sample's mean visual and text tokens; matched: each token and its "
+        "nearest in the other modality; cib-vqa: matched, exactly as the CIB authors' code computes it",
     )
-    density: str = _cib("density", "the density p(t | x): a unit Gaussian, or a learned one")
+    density: str = _cib("density", "the Gaussian assumed around each token: of unit variance, or learned")
     gather: bool = _cib("gather", "take the critic's negatives (mismatched pairs) from all processes")
     critic: Literal["concat", "dot", "bilinear"] = setting("concat", "the network that scores pairs for lower_vl", _CIB)
     hidden_dim: Count = _cib(
         "hidden_dim",
-        "the hidden width of the critic and of a learned density (default: 384; 192 for decoder VLMs)",
+        "the hidden width of the critic and of a learned density; decoder VLMs default to 192 instead",
         _ESTIMATOR,
     )
-    critic_embed: bool = _cib("critic_embed", "add a linear layer before the critic (default: not for decoder VLMs)")
+    critic_embed: bool = _cib("critic_embed", "add a linear layer before the critic; decoder VLMs default to off")
     critic_dim: Count | None = _cib(
         "critic_dim", "the most features that the critic reads (default: 768 for decoder VLMs, else all)", _CRITIC
     )
@@ -462,17 +461,17 @@ class Dvqa(Config):
     )
     image_negatives: bool = _dvqa(True, "in the sample loss, pair each question with another sample's image")
     question_negatives: bool = _dvqa(True, "in the sample loss, pair each image with another sample's question")
-    question_negative_weight: Amount = _dvqa(0.7, "the weight of the question negatives", _QUESTION_NEGATIVES)
+    question_negative_weight: Amount = _dvqa(0.7, "the weight of swapped questions in that loss", _QUESTION_NEGATIVES)
     answer_aware: bool = _dvqa(False, "never swap in an image or question that has the same answer", _NEGATIVES)
     type_candidates: bool = _dvqa(
         False, "in the sample loss, take the softmax over the question type's answers only", CLASSIFIER, _NEGATIVES
     )
-    hinge: bool = _dvqa(False, "penalise only the probability that exceeds the true pair's", _NEGATIVES)
+    hinge: bool = _dvqa(False, "penalise a swapped pair only as far as it outscores the true pair", _NEGATIVES)
     question_branch: bool = _dvqa(True, "use the bias branch that answers from the question alone", CLASSIFIER)
     vision_branch: bool = _dvqa(True, "use the bias branch that answers from the image alone", CLASSIFIER)
     contrastive_weight: Amount = _dvqa(1.0, "the weight of the branches' contrastive loss", CLASSIFIER, _BRANCHES)
     temperature: Amount = _dvqa(1.0, "the temperature of the contrastive loss", CLASSIFIER, _BRANCHES)
-    detach_joint: bool = _dvqa(False, "the contrastive loss trains only the branches", CLASSIFIER, _BRANCHES)
+    detach_joint: bool = _dvqa(False, "let the contrastive loss train only the branches", CLASSIFIER, _BRANCHES)
 
 
 class Settings(Dvqa, Cib, Augmentation, Validation, Training, Lora, Asking, Start, Loading, Data):

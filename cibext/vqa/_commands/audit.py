@@ -20,9 +20,9 @@ class Audit(Probing, Answering, Data):
     """Measure whether a model uses the image, and what accuracy it loses to typos, rewording and degraded images."""
 
     model: Sequence[Path] = required("one or several models: runs, checkpoints, folders or hub names")
-    report: Path | None = setting(None, "write an HTML page with a chart and the answers that turned wrong")
+    report: Path | None = setting(None, "write an HTML page with tables, a chart and answers that turned wrong")
     samples: Path | None = setting(
-        None, "write every answer under every probe to this .json, .jsonl, .csv or .parquet file"
+        None, "write every answer under every probe to this .json, .jsonl, .csv, .tsv or .parquet file"
     )
     train_annotations: Sequence[Path] = setting(
         (), "the training set, which says what answers are common (default: the train split of --annotations)"

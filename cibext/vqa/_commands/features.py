@@ -29,7 +29,7 @@ class Extract(Grid, Data):
     """Compute grid features of images with a pretrained network, and save them as a feature store for --features."""
 
     images: Sequence[Path] = setting(
-        (), "folders of images; with a data set, only the images that its questions name are used"
+        (), "folders of images; with a data set, only those that its questions name, in all splits by default"
     )
     output: Path = required("a new folder for the feature store")
 

@@ -95,7 +95,7 @@ class Score(_Matching):
 
 
 class Compare(_Matching):
-    """Test whether one training recipe beats another by more than the variation over images and seeds."""
+    """Test whether one set of predictions beats another by more than the variation over images and seeds."""
 
     baseline: Sequence[Path] = required("the baseline's predictions. Pass one file per seed, here and to --predictions")
     same_seeds: bool = setting(False, "pair the two lists' files in order, as runs that share a seed")

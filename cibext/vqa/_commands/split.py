@@ -11,7 +11,7 @@ from cibext.vqa._messages import say
 
 
 class Split(Data):
-    """Split a data set by image into train, val and test, and optionally into splits with shifted answer priors."""
+    """Divide a whole data set by image into train, val and test, optionally with shifted answer frequencies."""
 
     output: Path = required("the .csv, .tsv, .json, .jsonl or .parquet file to write")
     validation: Share = setting(0.15, "the fraction of the images to hold out for validation")

@@ -18,7 +18,7 @@ _TESTS = ("test", "test_shifted")
 
 
 class Sweep(Choosing, Settings):
-    """Train several recipes with several seeds, audit them, and recommend one. Repeat the command to resume."""
+    """Train and audit several methods with several seeds, and recommend one. Repeat the command to resume."""
 
     output: Path = required("a folder for the runs and the result")
     seeds: Sequence[Seed] = setting(
@@ -27,7 +27,7 @@ class Sweep(Choosing, Settings):
     betas: Sequence[Amount] = setting((), "add a CIB candidate for each of these values of beta")
     candidate: Sequence[str] = setting(
         (),
-        'add a candidate, a recipe to compare with plain training, as NAME=FLAGS, such as "noisy=--cib --noise-std '
+        'a set of training flags to compare with plain training, as NAME=FLAGS, such as "noisy=--cib --noise-std '
         '1". Without --candidate, --betas, --cib and --dvqa, the sweep tries prior correction, CIB and D-VQA, '
         "and for a generative model also split words",
         adds_up=True,

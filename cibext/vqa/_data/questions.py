@@ -41,7 +41,7 @@ def read_questions(
         questions: Question files, if the benchmark keeps them apart. They are joined to `annotations` by question id
             and image.
         benchmark: The benchmark's name, such as `"vqa-v2"`. Layouts are recognised by their fields, so it is needed
-            only to tell IV-VQA from CV-VQA. Otherwise it checks that the files are what you meant.
+            only for IV-VQA, CV-VQA and OK-VQA, which look like others. Otherwise it checks what the files are.
         split: The split to keep, if the data has several.
         columns: Your own column names for any of `"id"`, `"image"`, `"question"`, `"answer"`, `"split"`, `"group"`,
             `"question_type"` and `"answer_type"`. The name `""` says that there is no such column.

@@ -29,8 +29,8 @@ def score(
 
     Args:
         questions: The questions with their true answers, as from `read_questions`.
-        predictions: One prediction for each question, in any order. Of each, a thinking block is dropped, and where the
-            true answer is an option's letter, the letter that it begins with is scored.
+        predictions: One prediction for each question, in any order. A `<think>` block is dropped from each. If the
+            true answer is a multiple-choice letter, only the letter that the prediction begins with is scored.
         metric: `"official"`, `"normalized"`, `"dvqa"`, `"exact"`, `"soft"`, `"yes-no"`, `"anls"`, `"relaxed"` or
             `"set"`. The default is the first of these that fits: `"yes-no"` for POPE, `"normalized"` for TextVQA and
             for `generated` predictions, `"soft"` for LXMERT's files, `"exact"` if each question has one answer or a

@@ -68,7 +68,7 @@ class Splitter:
 
 
 class SplitWords:
-    """Wraps a collator, and cuts some of each question's tokens into two shorter ones that spell the same.
+    """Wraps a collator, and splits some of each question's tokens into two shorter ones, against typos.
 
     The text stays as it is, and so do the tokens of the answer and the image. The model learns to read words from
     unusual pieces, as it must after a typo. The cuts are drawn from torch's random numbers, so they follow the

@@ -63,10 +63,10 @@ class AnswerPrior:
 class PriorCorrection(LogitsProcessor):
     """A `LogitsProcessor` that favours the answers that were rare in training, for one batch of questions.
 
-    A token gains `strength` times log(largest count / its count), among the training answers to the question's type
-    that begin as the generated one does. A token that continues none of them gains nothing, and neither does any for a
-    type that training lacks. Only tokens with at least a tenth of the likeliest one's probability compete. This is the
-    correction of `cibext predict`.
+    Each next token's score gains `strength` times log(largest count / its count). The counts are over the training
+    answers of the question's type that begin with the tokens generated so far. A token that continues none of them
+    gains nothing, nor does any token if training lacks the type. Only tokens with at least a tenth of the likeliest
+    one's probability compete. This is the prior correction of `cibext predict`.
 
     Args:
         prior: The counts of the training answers.
