@@ -7,7 +7,10 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from importlib import metadata
+from itertools import accumulate
+from pathlib import PurePosixPath
 
 import pytest
 from packaging.requirements import Requirement
@@ -15,35 +18,99 @@ from packaging.utils import canonicalize_name
 
 from .conftest import ROOT
 
-ORDER = ["reference", "ops", "nn", "_adapters", "_trainer", "_stored", "_regulariser", "backbones", "dvqa", "_pickles"]
+PACKAGE = ROOT / "cibext"
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
 
-def imports():
-    """For each module of the core, the modules of cibext that it imports anywhere, inside functions too."""
-    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "cibext").rglob("*.py")}
-    modules = {name.removesuffix(".__init__"): (name.rpartition(".")[0], path) for name, path in paths.items()}
+def layers():
+    """The paths in the manual's table, in its order."""
+    section = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("### The layers")[1].split("\n## ")[0]
+    return [path for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for path in cell.split("`")[1::2]]
+
+
+def covers(layer, file):
+    return file.startswith(layer) if layer.endswith("/") else PurePosixPath("/", file).match(f"/{layer}")
+
+
+def layer_of(file, order):
+    """A file's own name counts before a pattern or a folder, and a deeper folder before the one around it."""
+    return max((layer for layer in order if covers(layer, file)), key=lambda x: (x == file, len(x)), default=None)
+
+
+def named_modules(source, package):
+    """All that a source may import: at any depth of its code, and by `import_module` or `__import__` of a literal."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{each.name}" for each in node.names if each.name != "_C")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            first, *rest = [*node.args, *(each.value for each in node.keywords)]
+            anchor = rest[0].value if rest and isinstance(rest[0], ast.Constant) else package
+            names = [first.body, first.orelse] if isinstance(first, ast.IfExp) else [first]
+            literals = (each.value for each in names if isinstance(each, ast.Constant) and each.value != "cibext._C")
+            yield from (importlib.util.resolve_name(name, anchor) for name in literals)
+
+
+@cache  # the planted faults share all sources but one
+def named_once(source, package):
+    return list(named_modules(source, package))
+
+
+def imports(sources):
+    """For each file, the files that its imports run: each module named, and the packages on the way to it."""
+    files = {f"cibext/{file[:-3]}".removesuffix("/__init__").replace("/", "."): file for file in sources}
     found = {}
-    for module, (package, path) in modules.items():
-        found[module] = set()
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                found[module] |= {each.name for each in node.names} & modules.keys()
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names = (f"{base}.{each.name}" for each in node.names if each.name != "_C")
-                found[module] |= {name if name in modules else base for name in names} & modules.keys()
-    return {module: used for module, used in found.items() if not module.startswith(("cibext.vqa", "cibext._bench"))}
+    for module, file in files.items():
+        package = module if file.endswith("__init__.py") else module.rpartition(".")[0]
+        found[file] = set()
+        for name in named_once(sources[file], package):
+            chain = [each for each in accumulate(name.split("."), "{}.{}".format) if each in files]
+            entered = [each for each in chain if not f"{package}.".startswith(f"{each}.")]  # its own are running
+            found[file] |= {files[each] for each in entered + chain[-1:]}
+    return found
 
 
-def test_no_imports_form_a_cycle_and_each_part_uses_only_those_before_it():
-    graph = imports()
-    graphlib.TopologicalSorter(graph).prepare()
+def faults(sources):
+    graph, order = imports(sources), layers()
+    if unplaced := [file for file in graph if layer_of(file, order) is None]:
+        return [f"{file} is in no layer" for file in unplaced]
+    rank = {file: order.index(layer_of(file, order)) for file in graph}
+    found = [f"{file} imports the later {used}" for file in graph for used in graph[file] if rank[used] > rank[file]]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        found.append(f"a cycle: {' < '.join(error.args[1])}")
+    return found
 
-    def rank(module):
-        part = module.split(".")[1] if "." in module else "cli"
-        return ORDER.index(part) if part in ORDER else 99 if part in ("cli", "__main__", "vqa", "_bench") else -1
 
-    assert not [(module, each) for module, used in graph.items() for each in used if rank(each) > rank(module)]
+def test_imports_form_no_cycle_and_follow_the_manuals_layers():
+    assert faults(SOURCES) == []
+    order = layers()
+    assert {layer_of(file, order) for file in SOURCES} == set(order)
+
+
+@pytest.mark.parametrize(
+    ("file", "planted", "fault"),
+    [
+        ("_stored/states.py", "from ..dvqa import DVQA", "later dvqa/__init__.py"),
+        ("_version.py", "def f():\n import cibext.reference", "later reference.py"),
+        ("_version.py", "if TYPE_CHECKING:\n from . import reference", "later reference.py"),
+        ("_version.py", "importlib.import_module('cibext.nn' if x else 'torch')", "later nn/__init__.py"),
+        ("_version.py", "import_module('.nn', __package__)", "later nn/__init__.py"),
+        ("_version.py", "import_module('._data.rows', package='cibext.vqa')", "later vqa/_data/rows.py"),
+        ("_version.py", "__import__('cibext')", "later __init__.py"),
+        ("vqa/_messages.py", "from cibext.vqa._data import rows", "later vqa/_data/rows.py"),
+        ("vqa/_training/runs.py", "from . import driver", "later vqa/_training/driver.py"),
+        ("ops/_spec.py", "def f():\n from ._plans import Plan", "a cycle"),
+        ("nn/_base.py", "from . import CIBLoss", "a cycle"),
+        ("_bench/table.py", "from cibext._bench.commands import tell", "a cycle"),
+        ("new/module.py", "", "in no layer"),
+    ],
+)
+def test_a_planted_import_is_found(file, planted, fault):
+    assert fault in "\n".join(faults(SOURCES | {file: f"{SOURCES.get(file, '')}\n{planted}"}))
 
 
 def python(code, **environment):

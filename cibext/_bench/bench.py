@@ -12,13 +12,21 @@ import torch
 
 from cibext._bench import machine
 from cibext._bench.cases import CRITICS, LOSS_OPTIONS, LOSSES, OPS, USUAL_DECODER, Case
-from cibext._bench.commands import SIZES, tell
 from cibext._bench.race import BASELINES, Race, require_room
 from cibext._bench.table import legend, table
 from cibext._bounds import BOUNDS
 
 _MOST_CASES = 200
 _ROUNDS = 9
+_UNSTEADY = "warning: these rounds varied by more than 1.5×. Is something else using the machine?"
+_SIZES = {  # the flags that take several values, with their labels in a plot
+    "batch": "batch size",
+    "tokens": "visual tokens per sample",
+    "words": "text tokens per sample",
+    "dim": "token width",
+    "text_dim": "width of the text tokens",
+    "hidden": "critic width",
+}
 _FLAGS = {"varying": "--vary-length", "critic_embed": "--no-critic-embed"}  # those not named after their field
 _FIRST_RELEASE = ("batch", "tokens", "words", "dim", "hidden", "ragged")  # any op has always accepted these
 
@@ -57,7 +65,7 @@ def _of_model(name: str) -> tuple[str, dict[str, list[int]]]:
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:
-    given: dict[str, list[Any]] = {name: getattr(args, name) for name in (*SIZES, "dtype") if getattr(args, name)}
+    given: dict[str, list[Any]] = {name: getattr(args, name) for name in (*_SIZES, "dtype") if getattr(args, name)}
     single = {name: getattr(args, name) for name in ("ragged", "varying", *LOSS_OPTIONS)}
     given |= {name: [value] for name, value in single.items() if value is not None}
     ops = args.ops or (["loss"] if given.keys() & {"text_dim", *LOSS_OPTIONS} else ["loss", "club", "nwj"])
@@ -101,7 +109,7 @@ def bench(args: argparse.Namespace) -> None:
     if args.plot:
         from cibext._bench import plot
 
-        varied = (size for size in SIZES if len({getattr(c, size) for c in cases if size in c.fields_of(c.op)}) > 1)
+        varied = (size for size in _SIZES if len({getattr(c, size) for c in cases if size in c.fields_of(c.op)}) > 1)
         if not (size := next(varied, "")):
             raise ValueError("--plot needs several values of one size, such as --tokens 64 256 1024")
         plot.check(args.plot, cases, size)
@@ -116,11 +124,11 @@ def bench(args: argparse.Namespace) -> None:
         reports.append(race.report(ceilings))
         del race
         if any(x["q3"] > 1.5 * x["q1"] for x in reports[-1]["contenders"].values() if isinstance(x, dict)):
-            tell("warning", "these rounds varied by more than 1.5×. Is something else using the machine?")
+            print(_UNSTEADY, file=sys.stderr)
     title = f"Forward plus backward on {about['hardware']}, {about['threads']} CPU threads, torch {about['torch']}"
     if args.json:
         print(json.dumps({"machine": about | ceilings, "results": reports}, indent=1))
     else:
         print(title, table(reports), legend(reports), sep="\n\n")
     if args.plot:
-        plot.draw(args.plot, reports, size, SIZES[size].partition(" (")[0].partition(",")[0], title)
+        plot.draw(args.plot, reports, size, _SIZES[size], title)

@@ -5,11 +5,9 @@ Runs store these digests, so none may change what it reads.
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from cibext.vqa._data.records import Question, image_name
 
 # What decides a model's output beside its weights. Loading a hub model fetches all of these.
 MODEL_FILES = re.compile(
@@ -33,11 +31,6 @@ def key(*parts: object) -> str:
 def of_file(path: Path) -> str:
     with path.open("rb") as file:
         return digest(iter(lambda: file.read(1 << 20), b""))
-
-
-def of_questions(questions: Sequence[Question]) -> str:
-    """Of their words, answers and image names."""
-    return digest(repr((image_name(q), q.text, q.answers, q.soft_scores)).encode() for q in questions)
 
 
 def of_weights(source: str) -> str:

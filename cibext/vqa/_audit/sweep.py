@@ -28,7 +28,7 @@ from cibext.vqa._training import driver
 from cibext.vqa._training.answering import Model
 from cibext.vqa._training.generative import generate
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.runs import OWN_NAMES
+from cibext.vqa._training.runs import OWN_NAMES, questions_digest
 
 FORMAT = Format("sweep", 5, "sweep.json")
 
@@ -126,9 +126,7 @@ class Sweep:
 
     def _plan(self) -> str:
         """Settings are not in it, since each run checks its own."""
-        parts = [
-            part and _identity.of_questions([*part.questions, *part.shifted]) for part in (self.validation, self.test)
-        ]
+        parts = [part and questions_digest([*part.questions, *part.shifted]) for part in (self.validation, self.test)]
         names = {name: (self._trainer_of(name), c.prior_correction) for name, c in self.candidates.items()}
         rules = sorted(self.rules.test_also), sorted(self.rules.probes or ()), self.rules.metric, self.rules.max_cost
         return _identity.digest([json.dumps([names, list(self.seeds), parts, rules], sort_keys=True).encode()])

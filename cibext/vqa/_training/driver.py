@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from cibext.backbones import attach, find_handle
-from cibext.vqa import _identity
 from cibext.vqa._config import GRID, NETWORK, Settings
 from cibext.vqa._data.records import Question, blinded, check_answered, check_texts
 from cibext.vqa._data.rows import read_json
@@ -19,7 +18,7 @@ from cibext.vqa._training import sharing
 from cibext.vqa._training.classifier.job import ClassifierJob
 from cibext.vqa._training.generative.job import GenerativeJob
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.runs import RunFolder
+from cibext.vqa._training.runs import RunFolder, questions_digest
 from cibext.vqa._training.trainer import Job, training_arguments
 from cibext.vqa._training.validation import Validator, warn_of_shared_images
 
@@ -94,7 +93,7 @@ def _describe(job: Job, images: Images, held_out: Sequence[Question], processes:
     description = {
         "backbone": job.family.name,
         "settings": recorded | {"from_images": not settings.features},
-        "inputs": images.content | {"validation questions": _identity.of_questions(held_out)},
+        "inputs": images.content | {"validation questions": questions_digest(held_out)},
         "origin": images.origin and images.origin._asdict(),
     }
     job.run.check_same(description)

@@ -19,7 +19,7 @@ CIB's critic in the model and its optimiser, not in `cib_state.pt`. `Legacy` has
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,10 @@ from typing import Any
 from safetensors.torch import save_file
 
 from cibext.vqa._config import Settings
+from cibext.vqa._data.records import Question, image_name
 from cibext.vqa._files import LOCK, PARTIAL, claimed, saving, temporary, whole, write_json
 from cibext.vqa._formats import Format
+from cibext.vqa._identity import digest
 from cibext.vqa._legacy import TODAY, Legacy
 from cibext.vqa._messages import SettingError, some
 
@@ -151,6 +153,11 @@ class RunFolder:
                 names = [entry.name for entry in folder.iterdir()]
                 if not names or any(name.endswith(".safetensors") or name.startswith(".tmp") for name in names):
                     yield folder
+
+
+def questions_digest(questions: Sequence[Question]) -> str:
+    """Of their words, answers and image names. Runs and sweeps store it, so it must not change."""
+    return digest(repr((image_name(q), q.text, q.answers, q.soft_scores)).encode() for q in questions)
 
 
 def write_weights(path: Path, state: Mapping[str, Any], **notes: str) -> None:

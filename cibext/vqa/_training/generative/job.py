@@ -10,7 +10,6 @@ from transformers import set_seed
 from cibext._torch import unwrap
 from cibext._trainer import link_of
 from cibext.dvqa import add_sample_loss
-from cibext.vqa import _identity
 from cibext.vqa._config import Loading, Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._features.pretrained import quiet_loading
@@ -22,7 +21,7 @@ from cibext.vqa._training.consistency import Consistency
 from cibext.vqa._training.generative import vlm
 from cibext.vqa._training.generative.prompts import Answerer, Prompter
 from cibext.vqa._training.images import Images
-from cibext.vqa._training.runs import RunFolder
+from cibext.vqa._training.runs import RunFolder, questions_digest
 from cibext.vqa._training.trainer import RunTrainer
 
 
@@ -74,7 +73,7 @@ class GenerativeJob:
         return trainer
 
     def describe(self) -> dict[str, Any]:
-        return {"answers": [], "config": {}, "data": _identity.of_questions(self._questions), "inputs": self._inputs}
+        return {"answers": [], "config": {}, "data": questions_digest(self._questions), "inputs": self._inputs}
 
     def start(self, images: Images) -> str:
         if is_main():
