@@ -76,7 +76,7 @@ def _upgrades(kind: Any) -> Callable[[Callable[[State], State]], None]:
 
 
 _upgrades(_critic.Critic)(
-    lambda state: dict.fromkeys({"scorer", "queue", "widest", "all_pairs"} - state["_modules"].keys()) | state
+    lambda state: dict.fromkeys({"scorer", "queue", "widest", "all_pairs"} - state[_torch.CHILDREN].keys()) | state
 )
 _upgrades(Fitter)(lambda state: {"spare": {}, "_again": None} | state)
 _upgrades(RoleFinder)(lambda state: {"owner": _Dropped()} | state | {"_template_fits": bool(state["_template_fits"])})
@@ -132,7 +132,7 @@ Handle.__setstate__ = _load_handle  # type: ignore[attr-defined]
 @_upgrades(CIBLoss)
 def _loss(state: State) -> State:
     if "hidden_dim" not in state:
-        critic, density = (state["_modules"].get(name) for name in ("critic", "density_v"))
+        critic, density = (state[_torch.CHILDREN].get(name) for name in ("critic", "density_v"))
         width = critic.readout.in_features if critic else density.p_mu[0].out_features if density else 384
         state |= {"hidden_dim": width, "score_cap": critic.score_cap if critic else 10.0}
         state["logvar_range"] = density.logvar_range if density else (-4.0, 4.0)
@@ -142,8 +142,8 @@ def _loss(state: State) -> State:
 
 @_upgrades(Queue)
 def _queue(state: State) -> State:
-    kept = {name: x for name, x in state["_buffers"].items() if name not in state["_non_persistent_buffers_set"]}
-    return state | {"_buffers": kept if "drift" in kept else kept | {"drift": kept["rows"][0] * 0}}
+    kept = {name: x for name, x in state[_torch.BUFFERS].items() if name not in state[_torch.UNSAVED_BUFFERS]}
+    return state | {_torch.BUFFERS: kept if "drift" in kept else kept | {"drift": kept["rows"][0] * 0}}
 
 
 @_upgrades(SampleLoss)
@@ -156,7 +156,7 @@ def _dvqa(state: State) -> State:
     if "_sample" not in state:
         sides, adapter = state.pop("_negatives"), state["_adapter"]
         if isinstance(adapter, blip.BlipAdapter):
-            adapter._pad_token_id = state["_modules"]["model"].config.text_config.pad_token_id
+            adapter._pad_token_id = state[_torch.CHILDREN]["model"].config.text_config.pad_token_id
         state["_sample"] = SampleLoss(
             adapter,
             tau=state.pop("_tau"),

@@ -27,6 +27,10 @@ _FUNCTIONS = {
 }
 
 IGNORED = -100  # cross_entropy's ignore_index: the label of a position that is not supervised
+CHILDREN, BUFFERS, UNSAVED_BUFFERS = "_modules", "_buffers", "_non_persistent_buffers_set"  # in a pickled module
+LAST_RATES = "_last_lr"  # in a scheduler's state dict
+
+version = attrgetter("_version")  # of a tensor: it rises with each change in place
 
 
 def __getattr__(name: str) -> Any:
@@ -34,6 +38,26 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = found = attrgetter(_FUNCTIONS[name])(torch)
     return found
+
+
+class AuxiliaryModule(nn.Module):
+    """Casting a model around it to half precision leaves it as it is, since its small updates would round away."""
+
+    _may_narrow = False
+
+    def complete_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add what a state dict may lack, before it is loaded. A hook would be missing from older pickles."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self.complete_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_precision(old: Tensor) -> Tensor:
+            new = fn(old)
+            return old.to(new.device) if new.element_size() < 4 <= old.element_size() else new
+
+        return super()._apply(fn if self._may_narrow else keep_precision, recurse)
 
 
 def holds(flag: Tensor) -> bool:

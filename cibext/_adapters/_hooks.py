@@ -92,7 +92,7 @@ class _Hook:
         self.value = value = _pick(value, self.site.item)
         self.grad_enabled = torch.is_grad_enabled()
         if not torch.compiler.is_compiling() and isinstance(value, Tensor) and not value.is_inference():
-            self.version = value._version
+            self.version = _torch.version(value)
 
     @property
     def is_absent(self) -> bool:
@@ -119,7 +119,8 @@ class _Hook:
                 f"{where} is detached: it ran under torch.no_grad() or inside a re-entrant checkpoint, so its gradient "
                 "would be lost. Use use_reentrant=False, or tap a module outside that region."
             )
-        if not torch.compiler.is_compiling() and self.version is not None and self.version != self.value._version:
+        version = None if torch.compiler.is_compiling() else self.version
+        if version is not None and version != _torch.version(self.value):
             raise RuntimeError(f"{where} was overwritten by an in-place operation. Tap the module after it.")
         return self.value
 

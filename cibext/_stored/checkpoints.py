@@ -47,11 +47,12 @@ class Migration:
         groups = [{"params": optimizer.params}] if is_placeholder else optimizer.param_groups
         self._given = self._given or [list(group["params"]) for group in groups]
         path = self._checkpoint / "scheduler.pt"
-        rates = torch.load(path, map_location="cpu", weights_only=True).get("_last_lr", ()) if path.is_file() else ()
+        schedule = torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else {}
         model, rate = self._trainer.model, self._trainer.args.learning_rate
         own: dict[str, Any] = next((group for group in param_groups(model, rate) if "eps" in group), {"params": []})
         inside = set(own["params"]) & set(model.parameters())
-        if inside and (is_new or is_placeholder) and (self._stand_in is not None or len(rates) > len(groups)):
+        had_group = self._stand_in is not None or len(schedule.get(_torch.LAST_RATES, ())) > len(groups)
+        if inside and (is_new or is_placeholder) and had_group:
             own["params"] = [weight for weight in own["params"] if weight in inside]
             for group in groups:
                 group["params"] = [weight for weight in group["params"] if weight not in inside]
@@ -151,7 +152,7 @@ class Migration:
 
     def _trim(self, state: dict[str, Any]) -> dict[str, Any]:
         """A scheduler's state has lists with an entry for each group."""
-        saved = len(state.get("_last_lr") or state.get("base_lrs") or ())
+        saved = len(state.get(_torch.LAST_RATES) or state.get("base_lrs") or ())
         per_group = {key for key, value in state.items() if isinstance(value, list) and len(value) == saved > 0}
         if saved <= len(self._kept):
             return state

@@ -1,8 +1,5 @@
 """What every estimator shares: the state-dict version, its precision and the handling of padding."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,9 +13,9 @@ from .._layers import widen
 
 
 def _meant(cast: Any) -> Any:
-    """`cast`, for a call on the estimator itself."""
+    """`cast`, for a call on the estimator itself, which may lower its precision."""
 
-    def method(self: Estimator, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         estimators = [module for module in self.modules() if isinstance(module, Estimator)]
         try:
             for estimator in estimators:
@@ -31,26 +28,15 @@ def _meant(cast: Any) -> Any:
     return method
 
 
-class Estimator(nn.Module):
-    """A module whose parameters serve an estimate, not the task. `param_groups` looks for this class.
-
-    Casting the model around it to half precision leaves it as it is, since its small updates would round away.
-    """
+class Estimator(_torch.AuxiliaryModule):
+    """A module whose parameters serve an estimate, not the task. `param_groups` looks for this class."""
 
     format_version: Tensor
-    _may_narrow = False
     to, half, bfloat16, type = map(_meant, (nn.Module.to, nn.Module.half, nn.Module.bfloat16, nn.Module.type))
 
     def __init__(self) -> None:
         super().__init__()
         version_state(self)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_precision(old: Tensor) -> Tensor:
-            new = fn(old)
-            return old.to(new.device) if new.element_size() < 4 <= old.element_size() else new
-
-        return super()._apply(fn if self._may_narrow else keep_precision, recurse)
 
 
 def check_pairs(x: Tensor, y: Tensor, mask: Tensor | None, x_dim: int, y_dim: int) -> Tensor | None:

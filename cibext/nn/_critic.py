@@ -1,7 +1,5 @@
 """The critic of the CIB loss, with negatives from other processes and from earlier batches."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

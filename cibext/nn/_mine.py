@@ -1,19 +1,14 @@
 """MINE's moving average."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _torch
 from .._layers import masked_mean
 from .._stateful import Stateful
 
 
-class AveragedMine(Stateful, nn.Module):
+class AveragedMine(Stateful, _torch.AuxiliaryModule):
     """`mine`, with the batch mean of exp S in its gradient's denominator replaced by a moving average.
 
     Belghazi et al. (2018), section 3.2. The value is unchanged. In eval mode so are the gradient and the average.
@@ -33,18 +28,10 @@ class AveragedMine(Stateful, nn.Module):
         self.log_mean.zero_()
         self.batches.zero_()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> AveragedMine:
-        exact = self.log_mean
-        super()._apply(fn, recurse)
-        if self.log_mean.element_size() < 4:  # half precision would round most updates away
-            self.log_mean = exact.to(self.log_mean.device)
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def complete_state(self, state: dict[str, Tensor], prefix: str) -> None:
         # A critic trained without an average, such as the CLUB authors' MINE, starts a new one.
-        if not any(key.startswith(prefix) for key in state_dict):
-            state_dict.update({prefix + name: torch.zeros_like(buffer) for name, buffer in self.named_buffers()})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if not any(key.startswith(prefix) for key in state):
+            state.update({prefix + name: torch.zeros_like(buffer) for name, buffer in self.named_buffers()})
 
     def forward(self, value: Tensor, matched: Tensor, mask: Tensor | None, bare: bool = False) -> Tensor:
         """`value` is the bound or its rows' shares, `matched` the true pairs' capped scores, and `mask` is [M].

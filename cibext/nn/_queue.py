@@ -1,7 +1,5 @@
 """The mean text tokens of the last samples, as further negatives for the critic."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -28,10 +26,9 @@ class Queue(Stateful, Estimator):
         for buffer in (self.rows, self.calls, self.drift):
             buffer.zero_()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if f"{prefix}rows" in state_dict:
-            state_dict.setdefault(f"{prefix}drift", state_dict[f"{prefix}rows"].new_zeros(self.drift.shape))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+    def complete_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        if f"{prefix}rows" in state:
+            state.setdefault(f"{prefix}drift", state[f"{prefix}rows"].new_zeros(self.drift.shape))
 
     def forward(self, rows: Tensor, real: Tensor) -> list[Tensor]:
         """The negatives for these rows, and the mask of both. The real ones among the rows then join the queue."""
