@@ -110,11 +110,8 @@ class Case:
     @property
     def variant(self) -> str:
         usual = Case(self.op, self.batch).attached() if self.fitted else Case(self.op)
-        names = [
-            name
-            for name in (*LOSS_OPTIONS, *["hidden"] * (self.op in LOSSES))
-            if getattr(self, name) != getattr(usual, name)
-        ]
+        fields = (*LOSS_OPTIONS, "hidden") if self.op in LOSSES else LOSS_OPTIONS
+        names = [name for name in fields if getattr(self, name) != getattr(usual, name)]
         settings = ["attach"] * self.fitted + [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([self.dtype, *["ragged"] * self.ragged, *["varying length"] * self.varying, *settings])
 

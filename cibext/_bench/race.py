@@ -27,9 +27,8 @@ class _NotCompiledError(Exception):
 def leaves(arguments: dict[str, Any]) -> list[Tensor]:
     tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.requires_grad]
     module = arguments.get("module")
-    return tensors + (
-        [] if module is None or getattr(module, "fitter", None) is not None else list(module.parameters())
-    )
+    has_own_weights = module is not None and getattr(module, "fitter", None) is None
+    return tensors + (list(arguments["module"].parameters()) if has_own_weights else [])
 
 
 def make_step(function: Callable[..., Tensor], arguments: dict[str, Any], optimiser: Any = None) -> Step:

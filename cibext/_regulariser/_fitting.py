@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from .. import _torch, ops
+from .. import _processes, _torch, ops
 from .._stateful import Stateful
 from ..nn import CIBLoss, Critic, Queue
-from . import _adam, _processes
+from . import _adam
 from ._known import known_bound, score, score_shallow
 
 _LR, _FULL_LR_WIDTH = 1e-3, 128

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _deferred_reads, _outputs, _torch
+from .. import _deferred_reads, _outputs, _processes, _torch
 from .._adapters import VIRTUAL, Batch, Hooks, Seen, Tokens
 from .._stored import states
 from .._torch import unwrap
 from ..nn import CIBLoss, CIBOutput
-from . import _processes, _saving
+from . import _saving
 from ._noise import add_noise, noise_by_site
 from ._options import INPUT, Options
 from ._saving import ATTRIBUTE, Saving

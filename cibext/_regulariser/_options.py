@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _torch
+from .. import _checks, _processes, _torch
 from .._adapters import Adapter, Site, Tokens
 from .._stored.states import OLD_CRITIC
 from .._torch import unwrap
 from ..nn import CHOICES, DEFAULTS, CIBLoss
-from . import _processes
 from ._fitting import Fitter
 
 INPUT = "input:"  # marks the embedding tap's sites when they feed a learned density

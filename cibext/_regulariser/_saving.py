@@ -17,13 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
+from .. import _processes, _torch
 from .._formats import refuse_newer
 from .._stored import states
 from .._stored.states import FILE, VERSION, Saved
 from .._version import __version__
 from ..nn import CIBLoss
-from . import _processes
 from ._fitting import moment_names
 
 ATTRIBUTE = "cib"  # the loss's name on the model, and the prefix of its keys in the model's state dict

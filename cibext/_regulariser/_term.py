@@ -95,10 +95,8 @@ class CibTerm(Term):
         """`param_groups` lists the critic. FSDP and DeepSpeed would take it for a part of the model."""
         if self._migration is not None:
             self._migration.on_optimizer(optimizer, is_new)
-        groups, critic = (
-            getattr(optimizer, "param_groups", []),
-            {*self._handle.cib.parameters(), *self._handle.cib.fitter.spare.values()},
-        )
+        groups = getattr(optimizer, "param_groups", [])
+        critic = {*self._handle.cib.parameters(), *self._handle.cib.fitter.spare.values()}
         for group in list(groups):
             kept = [weight not in critic for weight in group["params"]]
             for key in {"params", "param_names"} & group.keys():

@@ -5,8 +5,7 @@ other names are their parts.
 """
 
 from ..backbones.models import UpDn
-from ._add import add_sample_loss
-from ._algorithm import DVQA
+from ._algorithm import DVQA, add_sample_loss
 from ._branches import BiasBranches, mean_by_group
 from ._known import KnownAnswers
 from ._losses import contrastive_loss, sample_loss, sequence_sample_loss

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _checks
 from .._adapters import Adapter, Pairs, recording
+from .._processes import has_group
 from .._regulariser import find_handle, paused
-from .._regulariser._processes import has_group
 from .._torch import IGNORED
 from ._known import KnownAnswers
 from ._losses import likelihood_loss, sample_loss

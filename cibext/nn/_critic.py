@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import _checks, _torch
 from .._bounds import BOUNDS
 from .._layers import masked_mean
+from .._processes import has_group
 from ..ops._dense import linear
 from ._mine import AveragedMine as AveragedMine  # pickles name it here
 from ._pairing import fold
@@ -123,7 +124,7 @@ class Critic(nn.Module):
         if self.widest is not None:
             rows_v, rows_l = (fold(rows, None, min(self.widest, rows.shape[1]))[0] for rows in (rows_v, rows_l))
         # Not in eval mode: ranks often evaluate different numbers of batches, and would wait for each other for ever.
-        gathers = self.gather and self.training and dist.is_available() and dist.is_initialized()
+        gathers = self.gather and self.training and has_group()
         early = self.scorer is not None or self.queue is not None  # else the narrower hidden rows are exchanged
         if gathers and early:
             rows_v, rows_l, mask = gather_rows(rows_v, rows_l, mask)

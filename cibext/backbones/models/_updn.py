@@ -136,11 +136,8 @@ class UpDn(nn.Module):
             encoded: Used by D-VQA for its mismatched pairs: the question's state and both projections of the regions,
                 from the pass over the original batch.
         """
-        if (
-            input_ids.dim() != 2
-            or visual_feats.dim() != 3
-            or visual_feats.shape[::2] != (len(input_ids), self.visual_dim)
-        ):
+        has_axes = input_ids.dim() == 2 and visual_feats.dim() == 3
+        if not has_axes or visual_feats.shape[::2] != (len(input_ids), self.visual_dim):
             raise ValueError(
                 f"input_ids must be [B, L] and visual_feats [B, K, {self.visual_dim}], "
                 f"got {list(input_ids.shape)} and {list(visual_feats.shape)}"

@@ -38,12 +38,18 @@ class Padded(NamedTuple):
         return self._replace(features=features, visual_mask=mask.where(mask.any(1, keepdim=True), self.visual_mask))
 
 
-class Classifier:
-    """How the commands build a family's answer classifier, and feed it."""
-
-    name: str  # what users call it
+class Family:
+    name: str  # what users and a run's folder call it
     module = "transformers"
     model_class: str
+
+    def load_class(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.model_class)
+
+
+class Classifier(Family):
+    """How the commands build a family's answer classifier, and feed it."""
+
     model_type: str  # in config.json
     feature_field: str | None  # the config's width of a region feature; None for a model that reads pixels
     answers_field = "num_labels"
@@ -53,9 +59,6 @@ class Classifier:
     whole_image_first = False  # whether `inputs` puts a region before the image's own
     text_encoder: str | None = None  # the module that can start from BERT's weights
     word_table: str | None = None  # the parameter that can start from word vectors
-
-    def load_class(self) -> Any:
-        return getattr(importlib.import_module(self.module), self.model_class)
 
     def inputs(self, x: Padded) -> Inputs:
         """The model's arguments."""
@@ -97,15 +100,10 @@ class Classifier:
 Rescore = Callable[[Sequence[int]], list[Any]]  # gives `generate` its `logits_processor` for some rows of a batch
 
 
-class Generator:
+class Generator(Family):
     """How the commands prompt a family's generative model, and read its answers."""
 
-    name: str  # in a run's folder
-    model_class: str  # in transformers
     prompt = "{question}"
-
-    def load_class(self) -> Any:
-        return getattr(importlib.import_module("transformers"), self.model_class)
 
     def takes(self, config: Config) -> bool:
         raise NotImplementedError

@@ -33,7 +33,6 @@ def load_quietly(kind: Any, source: str, weights: Weights, **options: Any) -> tu
 
 def check_present(source: str, missing: Iterable[str], weights: Weights) -> None:
     """Only a pooler may be absent unasked: checkpoints for other tasks have none."""
-    if (
-        absent := sorted(key for key in missing if "pooler" not in key.split("."))
-    ) and not weights.allow_random_weights:
+    absent = sorted(key for key in missing if "pooler" not in key.split("."))
+    if absent and not weights.allow_random_weights:
         raise SettingError(f"{source} has no weights for {some(absent, 3)}", "{allow_random_weights} makes them random")

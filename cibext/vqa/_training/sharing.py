@@ -45,17 +45,6 @@ def main_first() -> Iterator[None]:
     wait()
 
 
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
 def collated(collate: Callable, samples: Sequence[int]) -> Inputs | ValueError:
     """A fault in the input is returned for `raised`: a loader's worker would put its traceback in the message."""
     try:

@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import TrainerCallback
 
+from cibext._layers import evaluating
 from cibext.vqa._config import Settings
 from cibext.vqa._data.records import Question
 from cibext.vqa._messages import SettingError, some, warn
 from cibext.vqa._scoring.accuracy import choose_metric, mean_accuracy, scored
 from cibext.vqa._training.runs import RunFolder, write_weights
-from cibext.vqa._training.sharing import evaluating
 
 
 def warn_of_shared_images(digests: Sequence[bytes], held_out: Sequence[Question]) -> None:

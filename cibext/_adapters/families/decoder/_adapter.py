@@ -13,8 +13,7 @@ from ...._torch import IGNORED, unwrap
 from ..._adapter import VIRTUAL, Adapter, Batch, Seen, Tokens
 from ..._hooks import Site
 from ..._pairing import Pairing
-from ._expansion import expanded
-from ._roles import RoleFinder
+from ._roles import RoleFinder, expanded
 from ._samples import boundaries, token_mask
 from ._sequences import SequencePairing, refusal
 

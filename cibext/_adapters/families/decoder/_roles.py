@@ -63,12 +63,8 @@ class RoleFinder(Stateful):
         for name, x in (("question_mask", given), ("labels", labels), ("shift_labels", shifted)):
             if x is not None and x.shape != ids.shape:
                 raise ValueError(f"{name} is {list(x.shape)}, but input_ids is {list(ids.shape)}.")
-        if (
-            given is None
-            and labels is None
-            and shifted is None
-            and not (self._template or torch.compiler.is_compiling())
-        ):
+        is_marked = given is not None or labels is not None or shifted is not None
+        if not (is_marked or self._template or torch.compiler.is_compiling()):
             warnings.warn(_NO_LABELS, stacklevel=2)
         inputs = ids, token_mask(batch), labels, shifted, given, boundaries(self.owner, batch)
         if _torch.is_plain(ids):
@@ -101,3 +97,18 @@ class RoleFinder(Stateful):
             raise ValueError(_UNMARKED)
         if found & _LABELS_ON_PROMPT and not self._template_fits:
             raise ValueError(_WHOLE_TEXT if self._template is None else _NO_TURN)
+
+
+def expanded(roles: Roles, real_ids: Tensor | None, real_rows: Tensor, longest: int | None) -> Roles:
+    """The roles of the decoder's rows, where `forward` turns each placeholder into all its image's, as LLaVA's does.
+
+    The ids and the rows may have their padding anywhere. A sample's images share its extra rows equally. If they
+    cannot, or if it was cut at `longest` rows, nothing says where its text lies, and it is left out.
+    """
+    lengths = torch.ones_like(roles.visual, dtype=torch.int64) if real_ids is None else (real_ids != 0).long()
+    ranks, images = real_rows.cumsum(1), roles.visual.sum(1, keepdim=True)
+    extra = ranks[:, -1:] - lengths.sum(1, keepdim=True)
+    ends = (lengths + roles.visual * (extra // images.clamp(min=1))).cumsum(1)
+    is_known = (ends[:, -1:] == ranks[:, -1:]) & (extra >= 0) & ((ranks[:, -1:] != (longest or -1)) | (images == 0))
+    sources = torch.searchsorted(ends, ranks).clamp(max=ends.shape[1] - 1)
+    return Roles(*[mask.gather(1, sources) & real_rows & is_known for mask in roles])

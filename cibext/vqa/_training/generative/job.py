@@ -61,9 +61,8 @@ class GenerativeJob:
         if self.settings.consistency is not None:
             link_of(trainer).add(Consistency(trainer, self.model, self.settings.consistency))
         if dvqa := self.settings.dvqa_options():
-            if (
-                self.run.legacy().sample_weight_3 and "sample_weight" not in dvqa
-            ):  # a change midway would give neither model
+            # A change midway would give neither model.
+            if self.run.legacy().sample_weight_3 and "sample_weight" not in dvqa:
                 dvqa["sample_weight"] = 3.0
                 warn(
                     f"{self.run.path} was started with a sample weight of 3, which ruins generative models. Train "

@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from cibext._layers import evaluating
 from cibext.vqa._families import Inputs
 from cibext.vqa._files import saving
-from cibext.vqa._training.sharing import evaluating
 
 _FREE_BYTES = 2 << 30  # of the disk, that storing images leaves alone
 _IN_MEMORY = 4  # images, where there is no folder

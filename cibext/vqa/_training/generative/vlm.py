@@ -30,11 +30,9 @@ def load(
         gc.collect()
     base = base_of(source)
     name = str(Path(base).resolve()) if Path(base).exists() else base  # an adapter's config will hold it
-    options = (
-        {"quantization_config": _quantization(family, name, dtype), "device_map": device}
-        if settings.load_in_4bit
-        else {}
-    )
+    options: dict[str, Any] = {}
+    if settings.load_in_4bit:
+        options = {"quantization_config": _quantization(family, name, dtype), "device_map": device}
     model = load_quietly(family.load_class(), name, settings, dtype=dtype, **options)[0]
     for layer in (layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"):
         layer.support_avx512bf16_for_cpu = False  # a pass in eval mode would repack it for a kernel with no gradient

@@ -1,4 +1,4 @@
-"""Keeping the regulariser the same in every process of the default group. With one process, nothing is exchanged."""
+"""Keeping values the same in every process of the default group. With one process, nothing is exchanged."""
 
 from collections.abc import Iterable
 
