@@ -3,8 +3,8 @@
 Each has the same signature, value and rules as the fused op of the same name, whose docstring gives the formula. They
 run on any device, and can be differentiated to any order.
 
-They are written for accuracy and clarity rather than speed. `l1out` and the functions with a critic allocate a tensor
-with one entry per pair of rows and feature, which the fused kernels avoid.
+They are written for accuracy and clarity rather than speed. `l1out`, `critic_scores` and the four bounds on it
+allocate an entry for every pair of rows and feature, which the fused kernels avoid.
 """
 
 import math

@@ -41,8 +41,8 @@ class Features(NamedTuple):
         scores: The logits of the A answers, `[B, A]`. For a generative model they are the token logits,
             `[B, S, vocabulary]`, or None if a fused output head computed the loss without them.
         joint: The feature that combines the image and the question, `[B, joint_dim]`.
-        question: A feature of the question that does not depend on the image, `[B, text_dim]`.
-        vision: A feature of the image that does not depend on the question, `[B, visual_dim]`.
+        question: A feature of the question that does not depend on the image, `[B, text_dim]` by default.
+        vision: A feature of the image that does not depend on the question, `[B, visual_dim]` by default.
     """
 
     output: Any
@@ -55,12 +55,12 @@ class Features(NamedTuple):
 class Adapter:
     """The base class that tells cibext where one model family keeps its tokens, masks, joint feature and logits.
 
-    A subclass reads the widths from the model in `__init__`, and must not keep a reference to the model. `attach` needs
-    `taps`, `visual_dim`, `text_dim` and the method `tokens`. D-VQA also needs `head`, `joint_dim`, `num_answers`,
-    `image_keys` and `question_keys`.
+    Subclass it if `ModuleAdapter` is not enough. Read the widths from the model in `__init__`, and keep no reference to
+    the model. `attach` needs `taps`, `visual_dim` and `text_dim`. D-VQA also needs `head`, `joint_dim`, `image_keys`,
+    `question_keys` and, for a classifier, `num_answers`.
 
-    Name the sites of a tap `"visual"` and `"text"`, or `"sequence"` if one tensor holds both. `noise_std` and the
-    gradient ratio rely on these names to tell the visual tokens from the text tokens.
+    Name the sites of a tap `"visual"` and `"text"`. If one tensor holds both, name it `"sequence"` and override
+    `tokens` to split it. `noise_std` and the gradient ratio rely on these names.
 
     By default, D-VQA runs the whole model again for its mismatched pairs. If the adapter sets `encodings` and
     implements `fuse`, those pairs reuse the image and question encodings from the pass over the original batch.
@@ -115,7 +115,7 @@ class Adapter:
         """Read what the adapter needs, such as a chat template, from a processor or tokenizer, which may be None."""
 
     def can_train(self, model: nn.Module, tap: str) -> bool:
-        """Whether a trainable weight comes before `tap`. Unless told otherwise, `attach` takes the first such tap.
+        """Whether a trainable weight comes before `tap`. Unless given a tap, `attach` takes the first such one.
 
         By default, a tap is passed over if every module whose output it reads has weights, and all of them are frozen.
         """
@@ -133,8 +133,7 @@ class Adapter:
     def run(self, model: nn.Module, batch: Batch) -> Features:
         """Call `model(**batch)` once and return its `Features`, with gradients, whether or not CIB is attached.
 
-        The question and vision features are the means of the unpadded tokens at the `"unimodal"` tap, or at the
-        `"embedding"` tap if the model has no unimodal one.
+        The question and vision features are the means of the unpadded tokens at `separate_sites`.
 
         Examples:
             ```python
@@ -187,7 +186,7 @@ class Adapter:
         return Pairing(self, batch)
 
     def separate_sites(self) -> Mapping[str, Site]:
-        """Return the deepest sites at which the visual and the text tokens do not yet depend on each other."""
+        """Return the deepest sites where the sides are still apart: the `"unimodal"` tap's, or else `"embedding"`'s."""
         return self.taps.get("unimodal") or self.taps["embedding"]
 
     def separate_tokens(self, seen: Seen, batch: Batch) -> Tokens:

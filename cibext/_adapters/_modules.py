@@ -35,9 +35,8 @@ class ModuleAdapter(Adapter):
             Pass the name of an argument of the model's `forward`, a function that takes the dict of those arguments, or
             None if there is no padding.
         text_mask: The same for the text mask.
-        visual_channels_first: Whether the visual features are on axis 1 rather than the last axis. By default, the axis
-            whose size is `visual_dim` is used. If both have that size and no earlier batch has settled it, the
-            forward pass raises an error.
+        visual_channels_first: Whether the visual features are on axis 1 rather than the last. By default, it is the
+            axis of size `visual_dim`. If both have that size and no earlier batch settled it, you get an error.
         text_channels_first: The same for the text features.
 
     Examples:

@@ -42,7 +42,7 @@ def register_adapter(model_class: type[nn.Module], factory: Callable[[Any], Adap
 def adapter_for(model: nn.Module) -> Adapter:
     """Return the adapter for `model`, which may be wrapped by `torch.compile`, DDP or PEFT.
 
-    For example, `list(adapter_for(model).taps)` lists the taps that the model has.
+    It raises `TypeError` for a model that has none. `list(adapter_for(model).taps)` lists the model's taps.
     """
     model = _torch.unwrap(model)
     for cls in type(model).__mro__:

@@ -22,33 +22,36 @@ def attach(
     estimator_lr: float | None = None,
     **options: Any,
 ) -> Handle:
-    """Add the CIB regulariser to every training forward pass of a model, and return a `Handle` to it.
+    """Add the CIB regulariser to the training of a Trainer or a model, and return a `Handle` to it.
 
-    Hooks read the visual tokens `[B, K, d_v]` and the text tokens `[B, L, d_l]` at the *tap*, a chosen depth of the
-    model. Then `beta * (upper_v + upper_l - lower_vl + skl)` is added to the Trainer's loss, or in a loop of your own
-    to the loss that the model returns. A model counts as returning a loss if its output has a field named `loss`, is a
-    scalar, or is a tuple that starts with a scalar.
+    Each training forward pass reads the visual and the text tokens at the *tap*, a chosen depth of the model, and adds
+    `beta * (upper_v + upper_l - lower_vl + skl)` to the loss. `CIBLoss` explains these terms. The regulariser fits its
+    own critic, so your optimiser needs no change. Evaluation and `generate` are unchanged.
 
-    An option that you give keeps its meaning. `tap`, `beta`, `normalize`, `detach_text`, `queue` and the critic's size
-    are otherwise chosen for the model, and `print(handle)` shows the choice. Loading a saved state restores the options
-    that it was trained with, except those that you give.
+    No option is required. `tap`, `beta`, `normalize`, `detach_text`, `queue` and the critic's size are chosen for the
+    model unless you give them, and `print(handle)` shows the choice. Loading a saved state restores its options, except
+    those that you give. Attaching does not advance the global random generator.
 
-    The regulariser fits its own critic, whatever your optimiser does. With several processes, all must make the same
-    number of training forward passes. Evaluation and `generate` are unchanged, and attaching does not advance the
-    global random generator.
+    With a Trainer, each optimiser step adds the regulariser's mean over its batches. The logs gain this process's means
+    of `Handle.metrics`; `loss` includes the regulariser, and `eval_loss` does not. Checkpoints and `save_model()` gain
+    the file `cib_state.pt`.
 
-    Only the first training steps need host synchronisation, so on a GPU an error in a later batch is raised a step or
-    two after it. The exceptions are `gather=True`, and packed samples under some options (see `CIBLoss.forward`).
+    With a model, the regulariser joins the loss that it returns: a field named `loss`, a scalar, or the scalar that
+    starts a tuple. If it returns none, add `handle.output.loss` to your own loss.
+
+    All processes must make the same number of training forward passes. After the first steps nothing waits for the GPU,
+    so a bad batch raises its error a step or two late. The exceptions are `gather=True`, and packed samples under some
+    options (see `CIBLoss.forward`).
 
     Args:
-        model: A `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`. Or, for a loop of your own, a model
-            of a supported family, or any module if you pass `adapter`.
+        model: A `transformers.Trainer` or a subclass such as TRL's `SFTTrainer`, or the model of a loop of your own.
         tap: Where the tokens are read: `"embedding"` (after the embedding layers), `"unimodal"` (after the separate
-            image and text encoders) or `"final"` (after the last layer). The default is the first of these that has a
-            trainable weight before it.
-        adapter: Says where the model's taps and masks are. The default is `adapter_for(model)`.
-        add_to_loss: Whether to add the regulariser to the model's loss. If it is False, or if the model returns no
-            loss, add `handle.output.loss` to your own loss.
+            image and text encoders) or `"final"` (after the last layer). The default is the first of the model's taps
+            that has a trainable weight before it.
+        adapter: Says where the model's tokens and masks are. For a model that `adapter_for` does not know, pass a
+            `ModuleAdapter`.
+        add_to_loss: If False, add the regulariser yourself: `handle.output.loss`, or in a Trainer's `compute_loss`,
+            `handle.scaled_loss()`.
         noise_std: The standard deviation of Gaussian noise that is added to the tapped tokens in training, as one
             number or as a pair `(visual, text)`. The rest of the model gets the noisy tokens, and the regulariser reads
             the clean ones. It is in the units of the raw tokens, even with `normalize=True`. A decoder's answer tokens
@@ -56,15 +59,14 @@ def attach(
         processor: The model's processor. If the labels cover the prompt as well as the answer, its chat template is
             used to find the question. The default is the Trainer's.
         estimator_lr: The constant learning rate of the Adam optimiser that fits the critic and any learned density.
-            The default is 1e-3 if the critic reads up to 128 features, and 1e-3 × 128 / features above that.
-        **options: Arguments of `CIBLoss`, such as `beta`, `normalize` or `queue`. With `density="learned"`, the
-            density's input is read at the embedding tap.
+            The default is 1e-3 if they read up to 128 features, and 1e-3 × 128 / features above that.
+        **options: Arguments of `CIBLoss` such as `beta`, but not the tokens' widths, which the adapter gives. With
+            `density="learned"`, the density's input is read at the embedding tap.
 
     Examples:
         ```python
-        handle = cibext.attach(model)
-        model.train()(**batch).loss.backward()
-        print(handle.metrics()["cib/upper_v"])
+        cibext.attach(trainer)
+        trainer.train()
         ```
     """
     trainer = None if isinstance(model, nn.Module) else model
@@ -88,12 +90,7 @@ def attach(
 
 
 def prepare_trainer(trainer: Any) -> None:
-    """Connect a Trainer to a regulariser that is already attached to its model, or to a module inside that.
-
-    `attach(trainer)` does this for you. However the Trainer computes its loss, each optimiser step then adds the
-    regulariser's mean over that step's batches. Each training log gains the means of `Handle.metrics` over this
-    process's batches since the previous log. The logged `loss` includes the regulariser, and `eval_loss` does not. Each
-    checkpoint, and the output of `save_model()`, gains the file `cib_state.pt`.
+    """Complete `attach(trainer)` where CIB is already attached to the Trainer's model, or to a module inside it.
 
     Examples:
         ```python

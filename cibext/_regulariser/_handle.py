@@ -24,13 +24,11 @@ from .diagnostics import Diagnostics
 
 
 class Handle:
-    """What `attach` returns. Use it to read the regulariser's terms, to save or load its state, or to remove it.
-
-    `print(handle)` shows the options that it runs with.
+    """What `attach` returns. Use it to read, save, load or remove the regulariser, and print it to see its options.
 
     Attributes:
-        output: The `CIBOutput` of the last training forward pass, or None before the first. Under CUDA graphs, it is
-            valid only until the model's next call, like the model's own output.
+        output: The `CIBOutput` of the last training forward pass, or None before the first. Under CUDA graphs, the
+            model's next call overwrites it.
         adapter: The model's `Adapter`.
         add_to_loss: As given to `attach`.
     """
@@ -74,7 +72,7 @@ class Handle:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The options in use: `tap`, `estimator_lr` and those of `CIBLoss`, apart from `critic`."""
+        """A copy of the options in use: `tap`, `estimator_lr` and those of `CIBLoss`, apart from `critic`."""
         return self._options.values(self.cib)
 
     @property
@@ -84,8 +82,8 @@ class Handle:
         If both sides are compressed, it is the larger of their ratios. If the task's gradient does not reach a side, as
         with a decoder's image tokens at the `"final"` tap, the divisor is the task's gradient at all the tap's tokens.
 
-        It is measured in every fifth backward pass, starting with the first, and in a Trainer's logged steps, but not
-        under `torch.compile`. It is None before the first measurement. Reading it needs host synchronisation.
+        It is measured on every fifth batch that has an image, starting with the first, and in a Trainer's logged steps,
+        but not in compiled passes. It is None before the first measurement. Reading it needs host synchronisation.
         """
         _deferred_reads.settle(self.adapter, wait=True)
         return self._diagnostics.ratio.value
@@ -100,7 +98,7 @@ class Handle:
 
         `cib/loss` is the regulariser with its factor beta, and `cib/upper_v`, `cib/upper_l`, `cib/lower_vl` and
         `cib/skl` are its terms. `cib/task_loss` is the loss without the regulariser, if the model or the Trainer
-        computed one. `cib/gradient_ratio` appears after the first backward pass. Before the first forward pass the dict
+        computed one. `cib/gradient_ratio` appears once it has been measured. Before the first forward pass the dict
         is empty. Calling it needs host synchronisation.
 
         Examples:
@@ -117,7 +115,7 @@ class Handle:
     def scaled_loss(self) -> Tensor:
         """Return `output.loss` scaled for gradient accumulation, to add in your own `Trainer.compute_loss`.
 
-        It needs `attach(trainer)`. The result is 0 if the regulariser did not run, as in evaluation.
+        It needs `attach(trainer)`, which then does not add the regulariser again. It is 0 in evaluation or `paused`.
 
         Examples:
             ```python
@@ -137,7 +135,7 @@ class Handle:
         return torch.zeros(())
 
     def remove(self) -> None:
-        """Restore the model to what it was before `attach`. Calling it again does nothing."""
+        """Take the regulariser off the model, which keeps its trained weights. Calling it again does nothing."""
         if (model := self._model) is None:
             return
         self._cib, self._model = self.cib, None

@@ -1,7 +1,6 @@
 """D-VQA (Wen et al., NeurIPS 2021), which trains a VQA model not to answer from the question or the image alone.
 
-Use `DVQA` in a loop of your own or with a classifier, and `add_sample_loss` for a generative model under a Trainer. The
-other names are their parts.
+Use `add_sample_loss` for a generative model under a Trainer, and `DVQA` otherwise. The other names are their parts.
 """
 
 from ..backbones.models import UpDn

@@ -54,8 +54,8 @@ class DVQA(nn.Module):
     ```
 
     `vqa` is the task loss, and the next four terms come from the branches. `sample` is 0 until the epoch given to
-    `set_epoch` reaches `tau`. `cib` is present if you called `cibext.attach(model)`. In evaluation mode only the base
-    model runs, and `loss` is the `vqa` term.
+    `set_epoch` reaches `tau`. `cib` is present after `cibext.attach`, unless `add_to_loss=False`. In evaluation mode
+    only the base model runs, and `loss` is the `vqa` term.
 
     A generative model has no branches. Its sample loss is the likelihood of the whole answer, which goes beyond the
     paper. To train one under a Trainer, use `add_sample_loss` instead of this class.
@@ -74,8 +74,8 @@ class DVQA(nn.Module):
         vision_branch: Whether to use the branch that reads only the image. It is on by default for a classifier.
         sample_weight: The weight of the sample loss. For a classifier, the default is the paper's 3. For a generative
             model it is 1/T, where T is the mean number of supervised tokens per sample, and a sample without a negative
-            counts as 0. With a larger weight w, the loss is lowest where a right answer has the likelihood 1/(w·T), and
-            you get a warning if that is below ½.
+            counts as 0. A larger weight w can hold a right answer's likelihood down to 1/(w·T), and you get a warning
+            if that is below ½.
         question_negative_weight: The weight of the swapped-question term within the sample loss.
         contrastive_weight: The weight of the branches' contrastive loss.
         temperature: The temperature of the contrastive loss.
@@ -275,6 +275,9 @@ def add_sample_loss(
 ) -> None:
     """Make a `transformers.Trainer`, or a subclass such as TRL's `SFTTrainer`, add D-VQA's sample loss to its loss.
 
+    The sample loss penalises the right answer's likelihood when a sample's image or question is swapped for another's
+    from its batch, which must hold at least two.
+
     The model must be generative: BLIP or a decoder VLM. It is not wrapped or changed, so saving and LoRA work as usual,
     with or without CIB. Each optimiser step adds the weighted sample loss, averaged over that step's batches. Each
     training log gains `dvqa/negative_image`, `dvqa/negative_question` and `dvqa/sample`, none of them multiplied by
@@ -286,9 +289,8 @@ def add_sample_loss(
         answer_aware: If True, a sample is never paired with an image or a question that has the same answer somewhere
             in the training set. This collates the whole training set once, before the first step.
         adapter: As in `DVQA`. If CIB is attached, the default is its adapter.
-        **options: `hinge`, `image_negatives`, `question_negatives`, `question_negative_weight` and `sample_weight`, as
-            in `DVQA`. Leave the last at its default, which follows the answers' length: a much larger weight harms the
-            model.
+        **options: `hinge`, `image_negatives`, `question_negatives`, `question_negative_weight`, `known_answers`,
+            `generator` and `sample_weight`, as in `DVQA`. Keep the last at its default: a much larger one does harm.
 
     Examples:
         ```python

@@ -40,8 +40,8 @@ def take_targets(adapter: Adapter, batch: dict[str, Any]) -> Tensor | None:
 class KnownAnswers(Stateful):
     """The answers that each image and each question has in the training set.
 
-    Pass it as `known_answers=`, and a sample is never paired with an image or a question that is known to have that
-    sample's answer. This avoids penalising mismatched pairs whose answer is still right.
+    Pass it to `DVQA` as `known_answers=`, and a sample is never paired with an image or a question that is known to
+    have that sample's answer. This avoids penalising mismatched pairs whose answer is still right.
 
     The constructor takes three integer tensors of shape `[N]`, with one entry for each answer of each training sample.
     Every batch must then include `image_ids` and `question_ids` with the same numbering. Alternatively, use

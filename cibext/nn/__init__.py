@@ -1,9 +1,9 @@
 """The CIB loss and stand-alone estimators of mutual information.
 
 The estimators have the interface of the CLUB authors' `mi_estimators.py` and load its state dicts. Each class says
-where its value differs. There, every call sends gradients everywhere, so the caller must keep the two trainings apart.
-Here `learning_loss` trains only the estimator, and an upper bound's `forward` only what made its inputs. `VarUB` is
-left out, because its value does not depend on y. Masked rows may hold NaN.
+where its value differs. Unlike theirs, these keep the gradients apart: `learning_loss` trains only the estimator, and
+an upper bound's `forward` trains only the model that made its inputs. Masked rows may hold NaN. `VarUB` is left out,
+because its value does not depend on y.
 
 Under FSDP2, shard an estimator as one unit, not layer by layer, and register any method that you call besides
 `forward`: `register_fsdp_forward_method(club, "learning_loss")`.

@@ -18,11 +18,11 @@ def consistency_loss(
     float32 or wider. This loss is in neither the CIB nor the D-VQA paper.
 
     Args:
-        logits_a: the first view's logits: `[B, A]` for a classifier, or `[B, S, V]` for a generative model.
-        logits_b: the second view's logits. A generative model's may have another length S.
-        labels_a: for a generative model, the first view's labels as transformers takes them: `[B, S]`, not shifted,
+        logits_a: The first view's logits: `[B, A]` for a classifier, or `[B, S, V]` for a generative model.
+        logits_b: The second view's logits. A generative model's may have another length S.
+        labels_a: For a generative model, the first view's labels as transformers takes them: `[B, S]`, not shifted,
             and -100 everywhere but on the answer. Finding the answer's tokens synchronises with the host.
-        labels_b: the second view's labels. Each row must hold the same answer as in `labels_a`, at any position.
+        labels_b: The second view's labels. Each row must hold the same answer as in `labels_a`, at any position.
 
     Examples:
         >>> cibext.consistency_loss(torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, 2.0]]))

@@ -35,17 +35,15 @@ class CLUB(_UpperBound):
     The bound is `(1/n²) Σ_i Σ_j [log q(y_i | x_i) − log q(y_j | x_i)]` over the n rows of a batch. It holds only if q
     fits the data, so keep minimising `learning_loss` while you train.
 
-    The value, `learning_loss` and the gradients of `x` and `y` equal those of the class in the CLUB authors' code.
-    `CLUBSample` is an alias. The authors' class of that name samples its negative pairs, but here using all pairs costs
-    no more, and gives the expectation of the sampled value.
+    The value, `learning_loss` and the gradients of `x` and `y` equal those of the CLUB authors' class. `CLUBSample` is
+    an alias: theirs samples its negative pairs, and using all pairs gives its expectation at no more cost.
 
     Args:
         x_dim: The width of `x`.
         y_dim: The width of `y`.
         hidden_size: The total number of hidden units. The networks for q's mean and log-variance have half each.
-        logvar_range: The limits of q's log-variance, which must include the true log-variance of `y` given `x`. If the
-            range excludes 0, the mean network's output is also scaled by the standard deviation at the limit nearer to
-            0.
+        logvar_range: The limits of q's log-variance, which must include the true log-variance of `y` given `x`. If they
+            exclude 0, q's mean is also scaled by the standard deviation at the limit nearer to 0.
 
     Examples:
         >>> club = cibext.nn.CLUB(x_dim=6, y_dim=5, hidden_size=16)
@@ -58,9 +56,8 @@ class CLUB(_UpperBound):
 class L1Out(_UpperBound):
     """The leave-one-out upper bound, `mean_i [log q(y_i | x_i) − log mean_{j≠i} q(y_i | x_j)]`.
 
-    The density q and the arguments are as in `CLUB`. `L1OutUB` is an alias, but the value differs from that of the CLUB
-    authors' class of that name. Theirs adds its diagonal mask along a third axis, so it leaves out no true pair and
-    returns the CLUB value.
+    The density q and the arguments are as in `CLUB`. `L1OutUB` is an alias. The CLUB authors' class of that name
+    returns the CLUB value instead, because it adds its diagonal mask along a third axis and so leaves out no true pair.
 
     Examples:
         >>> cibext.nn.L1Out(6, 5, 16)(torch.randn(64, 6), torch.randn(64, 5)).shape
@@ -146,8 +143,7 @@ class NWJ(_LowerBound):
             overflow.
         critic: How a pair is scored. `"concat"` is a two-layer network on the concatenated pair. `"dot"` is the dot
             product of two two-layer networks, one for each variable, and `"bilinear"` is a bilinear form; both suit
-            large batches. You may also pass a module that takes `x` and `y` and returns the scores of all pairs,
-            `[N, N]`.
+            large batches. You may also pass a module that maps `x` and `y` to the scores of all pairs, `[N, N]`.
 
     Examples:
         >>> nwj = cibext.nn.NWJ(x_dim=6, y_dim=5, hidden_size=16)

@@ -21,7 +21,7 @@ class CIBOutput(NamedTuple):
     """The result of `CIBLoss`: five scalars. The four terms are in nats, and are not multiplied by beta.
 
     Attributes:
-        loss: The regulariser, already multiplied by beta. Add it to the task loss.
+        loss: The regulariser, already multiplied by beta. Add it to the task loss, unless `attach` does.
         upper_v: An upper bound on the information that the visual tokens keep of the image.
         upper_l: An upper bound on the information that the text tokens keep of the question.
         lower_vl: A lower bound on the information that the visual and text tokens share.
@@ -70,22 +70,21 @@ class CIBLoss(Estimator):
 
     It computes `loss = beta * (upper_v + upper_l - lower_vl + skl)`. `upper_v` and `upper_l` are upper bounds on the
     information that the visual and the text tokens keep of their input. `lower_vl` is a lower bound on the information
-    that these two *sides* share, and `skl` is the symmetric KL divergence between their densities. The module holds the
-    *critic*, a small network that `lower_vl` needs. `cibext.attach` fits it for you. If you call the loss
-    yourself, build your optimiser from `cibext.param_groups` so that the critic learns.
+    that these two *sides* share, and `skl` is the symmetric KL divergence between their densities. `lower_vl` needs the
+    *critic*, a small network inside this module that scores whether an image and a question belong together.
 
-    Each option is also an attribute, which you may set between steps. A change that would need different weights raises
-    an error. Neither the options nor beta are in the state dict, so build the module with the same arguments before you
-    load one.
+    `cibext.attach` builds this loss, with other defaults where they suit the model, and fits its critic. If you build
+    it yourself, make your optimiser from `cibext.param_groups` so that the critic learns. The state dict then holds no
+    options, so use the same arguments before you load one.
+
+    Each option but `critic` is also an attribute, which you may set between steps unless it needs different weights.
 
     A sample whose tokens on one side are all padding counts only in the other side's upper bound. `"l1out"` needs two
-    unpadded tokens to compare, and the critic needs two pairs. A term with nothing to compute from is 0, with zero
-    gradients.
+    unpadded tokens, and the critic two pairs. A term with nothing to compute from is 0, with zero gradients.
 
     Tokens may be float16, bfloat16, float32 or float64, and the two sides may differ in dtype. Terms are summed in
-    float32 or wider. The module's own layers ignore autocast, because gradients scaled by beta can underflow in
-    float16. If you cast a model that contains this module to half precision, the module stays in float32, so that its
-    small updates are not rounded away. Only a cast of the module itself lowers its precision.
+    float32 or wider. The module's own layers ignore autocast and any cast of a model around it to half precision, in
+    which their small gradients and updates would vanish. Only a cast of the module itself lowers its precision.
 
     Args:
         visual_dim: The width of the visual tokens.
@@ -100,8 +99,9 @@ class CIBLoss(Estimator):
         scope: Whether the upper bounds compare tokens within each `"sample"`, or across the whole `"batch"`.
         pairing: What the critic and `skl` compare. With `"pooled"`, the critic reads each sample's mean visual token
             and mean text token. `"matched"` pairs each token with the most similar token of the other side, and reads
-            the two halves of a token as a mean and a standard deviation. `"cib-vqa"` does the same, and to repeat the
-            authors' results, it divides `skl` by the number of pairs again and counts true pairs among NWJ's negatives.
+            the two halves of a token as a mean and a standard deviation, so it needs equal, even widths. `"cib-vqa"`
+            matches likewise, but as the authors' code does, it divides `skl` by the number of pairs again and counts
+            true pairs among NWJ's negatives. It needs `scope="batch"` and `score_cap=None`.
         density: The density p(t | x) of a token t given its input x. `"unit"` is a Gaussian of unit variance centred on
             the token. `"learned"` is predicted from `x_v` and `x_l` by small networks, whose negative log-likelihood,
             times beta, is then part of `loss`.
@@ -111,11 +111,10 @@ class CIBLoss(Estimator):
             overflow. It must be from 1e-12 to 1e12, or None for no cap.
         gather: Whether, in training mode, the critic takes its negatives (mismatched pairs) from all ranks of the
             default process group, if there is one. Every rank must then call the loss equally often. After DDP's
-            averaging, the gradient of `lower_vl` equals that of one process on the combined batch, even if the ranks'
-            batches differ in size or one is empty. The other terms remain means over each rank's own batch. The ranks
-            exchange their batch sizes, which needs host synchronisation, so this option does not suit CUDA graphs or
-            `torch.compile(fullgraph=True)`.
-        min_std: The smallest standard deviation under `pairing="matched"`.
+            averaging, `lower_vl` has the gradient of one process on the combined batch, even if the ranks' batches are
+            unequal or empty. The other terms remain means over each rank's own batch. It needs host synchronisation, so
+            it does not suit CUDA graphs or `torch.compile(fullgraph=True)`.
+        min_std: The smallest standard deviation under `pairing="matched"` or `"cib-vqa"`.
         visual_input_dim: The width of `x_v` under `density="learned"`. The default is `visual_dim`.
         text_input_dim: The width of `x_l` under `density="learned"`. The default is `text_dim`.
         logvar_range: The lower and upper limits of the log-variance under `density="learned"`.
@@ -131,9 +130,9 @@ class CIBLoss(Estimator):
             large batches. You may also pass a module that takes `[N, visual_dim]` and `[M, text_dim]` and returns the
             scores of all pairs, `[N, M]`. The attribute `critic` is a wrapper module that holds the chosen network.
         queue: The number of earlier samples whose mean text tokens serve as extra negatives, scored by the current
-            critic. Use it for small batches: without it, `lower_vl` is 0 at a batch size of one. The entries'
-            drift over time is removed, so that the critic gains little by recognising their age. The queue is in the
-            state dict. Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
+            critic. Without it, `lower_vl` is 0 at a batch size of one. The entries are corrected for the model's drift
+            since they were stored, so that the critic gains little by recognising their age. The queue is in the state
+            dict. Evaluation mode neither reads nor fills it, and a call under `torch.func` only reads it.
         detach_text: Whether the text tokens are constants. Every term keeps its value, but only the visual tokens get a
             gradient.
         critic_dim: The most features of a side that the critic reads, or None for all. A wider row is first *folded*:
@@ -263,10 +262,9 @@ class CIBLoss(Estimator):
         If one sequence holds both sides, as in a decoder VLM, pass the same tensor twice with two masks. It is then
         read only once, and gets a single gradient.
 
-        Some settings take a slower path: `upper="l1out"`, `scope="batch"`, `pairing="matched"`, `density="learned"` and
-        unequal widths. With these, `normalize` runs as a separate PyTorch pass, and packed samples are first unpacked
-        into a padded batch, which needs host synchronisation. `normalize` is also a separate pass for widths above
-        8,192 (2,048 for float64 tokens).
+        Unequal widths, and any `upper`, `scope`, `pairing` or `density` but the default, take a slower path. It unpacks
+        packed samples into a padded batch, which needs host synchronisation, and runs `normalize` as a separate pass.
+        `normalize` is also separate for widths above 8,192 (2,048 for float64 tokens).
 
         Args:
             t_v: The visual tokens, `[B, K, visual_dim]`.

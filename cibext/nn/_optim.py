@@ -14,26 +14,20 @@ _HIGHEST_ADAM_LR = 0.01
 def param_groups(
     model: nn.Module | Iterable[nn.Module], lr: float, *, estimator_lr: float | None = None
 ) -> list[dict[str, Any]]:
-    """Build parameter groups for an Adam-like optimiser, with settings under which estimators can learn.
+    """Build groups for an Adam-like optimiser, in which a `CIBLoss` or an estimator that you call yourself can learn.
 
-    It is for a `CIBLoss` or a `cibext.nn` estimator that you call yourself. After `cibext.attach`, the regulariser fits
-    its own critic and any optimiser will do: the critic is listed in the second group, but gets no gradient there.
+    A critic starts untrained, and beta scales its gradients down to about Adam's usual epsilon. With the model's
+    settings it would hardly move. So every `CIBLoss` and `cibext.nn` estimator in `model` goes into a second group, at
+    ten times `lr`, with an epsilon of 1e-12 and no weight decay. The first group has all other trainable parameters, at
+    `lr` and the optimiser's defaults. No parameter appears twice, and an empty group is left out.
 
-    A critic starts untrained, and its gradients are scaled by beta, which brings them down to about Adam's usual
-    epsilon. With the rest of the model's settings it would hardly move, so it gets a group of its own:
-
-    1. The first group is the backbone (all that is not in the second), at `lr` and with the optimiser's other defaults.
-    2. The second is every `CIBLoss` and `cibext.nn` estimator inside `model`, at ten times `lr`, with an epsilon of
-    1e-12 and no weight decay.
-
-    Every trainable parameter appears exactly once, and an empty group is left out. These settings rely on the optimiser
-    ignoring a gradient's scale, as Adam and its relatives do. Under SGD, divide `estimator_lr` by beta.
+    `cibext.attach` does not need this: its critic is listed in the second group, but gets no gradient there.
 
     Args:
         model: A module, or several, such as `[model, cib]`.
-        lr: The backbone's learning rate.
-        estimator_lr: The learning rate of the second group, in place of `10 * lr`. If given, it also sets the
-            rate at which an attached regulariser fits its critic with Adam, unless it is above 0.01, as for SGD.
+        lr: The first group's learning rate.
+        estimator_lr: The second group's learning rate, in place of `10 * lr`. Under SGD, divide it by beta. A value of
+            up to 0.01 also becomes the `estimator_lr` of an attached regulariser.
 
     Examples:
         >>> model, cib = torch.nn.Linear(8, 8), cibext.CIBLoss(8)

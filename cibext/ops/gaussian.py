@@ -126,7 +126,7 @@ def club(
         mask: `[G, N]` or `[N]`, nonzero for a real row and 0 for padding.
         reduction: `"mean"` averages over the groups that have a real row, and `"none"` returns one value per group.
             `"rows"` returns each row's contribution, `[G, N]` or `[N]`, whose mean over a group's real rows is that
-            group's value. Padding gets 0.
+            group's value. Padding gets 0. Only `"rows"` is not fused.
 
     Examples:
         >>> club(torch.tensor([[0.0], [2.0]]))

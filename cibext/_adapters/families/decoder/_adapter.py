@@ -30,7 +30,7 @@ _MORE_ROWS = (
 
 
 class DecoderAdapter(Adapter):
-    """The adapter for decoder VLMs, such as LLaVA, SmolVLM and Qwen-VL.
+    """The adapter that `attach` picks for decoder VLMs, such as LLaVA, SmolVLM and Qwen-VL.
 
     It fits any model that replaces placeholder token ids with image tokens, and passes the result to a decoder stack as
     `inputs_embeds`. A placeholder may stand for one image token, as in transformers' classes and InternVL, or for all
@@ -46,8 +46,7 @@ class DecoderAdapter(Adapter):
         model: A transformers model, or any module with a `config` if you pass both other arguments.
         visual_token_ids: The placeholder ids. The default is the config's `image_token_id` and `video_token_id`, or
             InternVL's `model.img_context_token_id`, or −200 for a config with LLaVA's `mm_vision_tower`.
-        language_model: The name of the decoder stack in `named_modules()`. The default is the module that
-            `model.get_decoder()` returns.
+        language_model: The decoder stack's name in `named_modules()`. The default is that of `model.get_decoder()`.
 
     Examples:
         ```python
