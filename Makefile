@@ -16,7 +16,7 @@ WORKERS ?= -n auto --maxprocesses 8 --dist loadfile
 pytest = PATH="$(1):$$PATH" OMP_NUM_THREADS=1 $(1)/pytest -q -rsfE
 
 .PHONY: demo wheel test test-slow test-stacks test-llamafactory test-swift test-oldest test-wheel test-arm
-.PHONY: lint docs bench bench-critics bench-dvqa study resume-check gpu-check clean
+.PHONY: lint docs bench bench-critics bench-dvqa bench-demo study resume-check gpu-check clean
 
 # The demo alone needs no development tools, and only the kernels that this machine runs.
 demo: $(if $(wildcard .venv/.built),.venv/.built,.venv/.demo)
@@ -95,9 +95,12 @@ bench-critics: .venv/.built
 bench-dvqa: .venv/.built
 	$(BIN)/python -m benchmarks.dvqa "$(RESULTS)"
 
-# The study of docs/evidence.md. It takes hours.
+bench-demo: .venv/.built
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.demo build/demo.json
+
+# The study of CIB in docs/evidence.md. It takes hours.
 study: .venv/.built
-	$(BIN)/python examples/study_vlm.py --data "$(DATA)" --output build/study
+	$(BIN)/python examples/study_cib.py --data "$(DATA)" --output build/study
 
 resume-check: .venv/.built
 	$(BIN)/python -m benchmarks.resume "$(DATA)"

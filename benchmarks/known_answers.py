@@ -1,6 +1,6 @@
 """The bound that a fitted critic finds where the truth is known: python -m benchmarks.known_answers.
 
-It prints the two tables of docs/critics.md, on the fold and on the queue's drift. Each figure is in nats, and is the
+It prints the figures of docs/critics.md on the fold and on the queue's drift. Each figure is in nats, and is the
 mean over the last third of a run, and over the seeds.
 """
 

@@ -23,12 +23,9 @@ CHANGED_PRIORS = "--changed-priors --validation 0.2 --test 0.3"
 BOTH = {
     "augmentation": "--drop-words 0.1 --typos 0.1 --image-noise 0.5",
     "prior-1": "--prior-correction 1",
-    "cib-0.001": "--cib --beta 1e-3",
 }
 # These were left behind on validation, and do not see the test part.
 UNTESTED = {
-    "cib-noise": "--cib --beta 1e-3 --noise-std 1",
-    "cib-visual": "--cib --beta 0.1 --text-weight 0",
     "dvqa-hinge": "--dvqa --hinge",
     "dvqa-type": "--dvqa --type-candidates",
     "dvqa-negatives": "--dvqa --no-question-branch --no-vision-branch",
@@ -41,7 +38,7 @@ STUDIES = {
         f"{CLASSIFIER} --epochs 10",
         BOTH
         | {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.25, 0.5, 0.6, 0.7)}
-        | {"cib-0.1": "--cib --beta 0.1", "dvqa": "--dvqa", "dvqa-aware": "--dvqa --answer-aware"}
+        | {"dvqa": "--dvqa", "dvqa-aware": "--dvqa --answer-aware"}
         | UNTESTED,
     ),
 }

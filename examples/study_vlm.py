@@ -1,4 +1,4 @@
-"""The study of SmolVLM on VQA-Med 2019, in docs/evidence.md. It takes hours, and the same command resumes it.
+"""The study of split words, consistency, D-VQA and prior correction in docs/evidence.md. The same command resumes it.
 
     python examples/study_vlm.py --data VQA_MED_FOLDER --output study
 
@@ -26,8 +26,6 @@ CANDIDATES = {
     "split-words": "--split-words 0.25",
     "two-views": "--split-words 0.25 --consistency 0",  # augmentation alone, at the compute of the next
     "consistency": "--split-words 0.25 --consistency 3",
-    "cib": "--cib --beta 1e-4 --tap final --normalize --no-detach-text --queue 64 --critic dot --lower infonce "
-    "--estimator-lr 1e-3",
     "dvqa": "--dvqa",
 }
 CORRECTIONS = {f"prior-{strength}": f"--prior-correction {strength}" for strength in (0.5, 0.7, 1)}  # of the plain runs

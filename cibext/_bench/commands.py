@@ -1,4 +1,4 @@
-"""The flags of `bench` and `doctor`. This file imports no torch, so that --help answers at once, and no toolkit."""
+"""The flags of `bench` and `doctor`. This file imports no toolkit."""
 
 import argparse
 import re

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import cibext
 from cibext.cli import main
 from cibext.vqa._commands import demo
 
@@ -45,12 +44,11 @@ def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
+def test_the_sample_files_and_what_the_manual_does_with_them(monkeypatch, capsys):
     monkeypatch.setattr(demo, "_SCENES", {"train": 32, "test": 20})
     assert main(["demo", "--epochs", "1", "--output", "demo"]) == 0
     out, err = capsys.readouterr()
-    assert cibext.build_info()["cpu_isa"] in out and "step 2 of 2" in err and "\r" not in err
-    assert all(f"\n{term} " in out for term in demo._TERMS) and "% of 80 questions" in out
+    assert "are in demo" in out and "step 2 of 2" in err and "\r" not in err
 
     Path("run.yaml").write_text(blocks("vqa.md", "yaml")[0])
     assert "80 questions of split test" in run_commands("vqa.md", capsys)
@@ -60,8 +58,8 @@ def test_the_demo_and_what_the_manual_does_with_its_files(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_demo_draws_no_warning(cli):
-    said = cli("demo", "--epochs", 1)
+def test_the_sample_run_draws_no_warning(cli):
+    said = cli("demo", "--epochs", 1, "--output", "demo")
     assert "step 188 of 188" in said and "warning" not in said
 
 

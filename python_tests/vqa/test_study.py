@@ -1,7 +1,10 @@
-"""`examples/study_vlm.py`: its published tables, and a run from end to end on a tiny model."""
+"""The studies of docs/evidence.md: their published tables, and runs from end to end on a tiny model."""
 
 import importlib
+import itertools
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -18,19 +21,21 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-def test_the_manual_shows_the_committed_results(example):
-    result = json.loads((ROOT / "benchmarks/results/study-smolvlm.json").read_text(encoding="utf-8"))
+@pytest.mark.parametrize(("script", "file"), [("study_vlm", "study-smolvlm"), ("study_cib", "study-cib")])
+def test_the_manual_shows_the_committed_results(example, script, file):
+    result = json.loads((ROOT / f"benchmarks/results/{file}.json").read_text(encoding="utf-8"))
     page = (ROOT / "docs/evidence.md").read_text(encoding="utf-8")
-    for table in example("study_vlm").tables(result):
+    for table in example(script).tables(result):
         assert table in page
 
 
-@pytest.mark.slow
-def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_path, monkeypatch, capsys):
-    study, data = example("study_vlm"), example("_study_data")
+@pytest.fixture
+def med(example, tmp_path, monkeypatch):
+    """A folder like VQA-Med's, with tiny models under the studies' names."""
+    data = example("_study_data")
     monkeypatch.chdir(tmp_path)
-    for part in chat.smolvlm():
-        part.save_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    for part, size in itertools.product(chat.smolvlm(), ("256M", "500M")):
+        part.save_pretrained(f"HuggingFaceTB/SmolVLM-{size}-Instruct")
     (tmp_path / "images").mkdir()
     rows = []
     for i in range(40):
@@ -38,6 +43,47 @@ def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_
         asked = [*ASKED.items(), *((kind, texts[i % 3]) for kind, texts in data.WORDINGS.items())]
         rows += [{"image": f"{i}.jpg", "question": q, "answer": "ab"[i % 2], "question_type": t} for t, q in asked]
     data.write(tmp_path / "questions.csv", rows)
+    return tmp_path
+
+
+def test_a_planted_marker_tells_the_answer_only_in_training(example, med):
+    planted = example("_planted")
+    rows = [row for row in example("_study_data").read(med / "questions.csv") if row["question"] == ASKED["plane"]]
+    shares = {}
+    for part, agreement in planted.AGREEMENT.items():
+        colours = [
+            planted.plant(planted.load(med, row["image"]), [row], rows, agreement).getpixel((0, 0)) for row in rows
+        ]
+        shares[part] = (
+            sum((c == (255, 0, 0)) == (row["answer"] == "a") for c, row in zip(colours, rows, strict=True)) / 40
+        )
+    assert shares["train"] >= 0.85 and 0.3 <= shares["test"] == shares["validation"] <= 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:CIB")
+def test_the_study_of_cib_resumes_and_tests_only_what_validation_chose(example, med, monkeypatch, capsys):
+    study = example("study_cib")
+    monkeypatch.setattr(example("_planted"), "IMAGES", {"train": 3, "validation": 2, "test": 3})
+    monkeypatch.setattr(study, "SEEDS", (0, 1))
+    here = SimpleNamespace(map=lambda job, runs, chunksize: list(map(job, runs)))
+    monkeypatch.setattr(study.multiprocessing.get_context("spawn"), "Pool", lambda *_: nullcontext(here))
+    study.main(["--data", ".", "--output", "out", "--no-test"])
+    assert not list(med.glob("out/*test*"))
+
+    (med / "out/planted-noise_1-0.json").write_text('{"validation": 1000, "agreeing": 0}')
+    (med / "out/real-CIB-1.json").unlink()
+    capsys.readouterr()
+    study.main(["--data", ".", "--output", "out"])
+    assert capsys.readouterr().out.count("on validation") == 1
+    results = json.loads((med / "out/results.json").read_text())["planted"]
+    assert "test" in results["noise, 1"] and "test" not in results["noise, 0.3"]
+    assert list(results["CIB"]["against"]) == ["plain", "noise, 1"]
+
+
+@pytest.mark.slow
+def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, med, tmp_path, monkeypatch, capsys):
+    study, data = example("study_vlm"), example("_study_data")
     monkeypatch.setattr(data, "SIZES", dict.fromkeys(data.SIZES, 4) | {"train": 16})
     flags = "--data . --output out --seeds 1 --image-size 64 --max-new-tokens 1 --precision fp32"
     study.main(flags.split())
@@ -47,5 +93,5 @@ def test_the_study_runs_and_keeps_the_new_wordings_out_of_training(example, tmp_
     assert list(result["validation"]) == ["plain", "blind", *study.CANDIDATES, *study.CORRECTIONS]
     tested = "plain", "blind", result["choice"], *study.TESTED
     assert list(result["test"]) == [name for name in result["validation"] if name in tested]
-    assert [result["wordings"]["cib"][part]["questions"] for part in ("seen", "new")] == [4, 12]
+    assert [result["wordings"]["dvqa"][part]["questions"] for part in ("seen", "new")] == [4, 12]
     assert "CS(4)" in capsys.readouterr().out

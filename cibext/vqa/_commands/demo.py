@@ -1,20 +1,19 @@
-"""`cibext demo`: the other commands on generated scenes, written as a user's own data would be."""
+"""`cibext demo`: CIB beside plain training, and sample files for trying the other commands."""
 
 import json
 from pathlib import Path
 
+import numpy as np
+
 import cibext
 from cibext.vqa import shapes
+from cibext.vqa._commands import demo_task as task
 from cibext.vqa._commands.predict import Predict
 from cibext.vqa._commands.train import Train
 from cibext.vqa._config import Config, Count, setting
-from cibext.vqa._data.predictions import read_predictions
-from cibext.vqa._data.questions import read_questions
-from cibext.vqa._data.rows import read_json
 from cibext.vqa._features.regions import Regions
 from cibext.vqa._features.store import write_store
-from cibext.vqa._files import scratch_folder, writing
-from cibext.vqa._scoring.metrics import score
+from cibext.vqa._files import writing
 
 _SCENES = {"train": 3000, "test": 250}
 _DRAWN = 20
@@ -25,42 +24,50 @@ _CONFIG = {
 }
 # At the paper's beta, 1e-4, the regulariser would be negligible beside tokens as narrow as these.
 _TRAINING = {"backbone": "lxmert", "cib": True, "beta": 3e-3, "lr": 2e-3, "warmup_steps": 100, "log_steps": 25}
-_TERMS = {
-    "vqa": "task loss",
-    "cib/upper_v": "CLUB bound on the visual tokens",
-    "cib/upper_l": "CLUB bound on the text tokens",
-    "cib/lower_vl": "NWJ bound on what the two share",
-    "cib/skl": "symmetric KL divergence between them",
-    "cib/loss": "beta * (upper_v + upper_l - lower_vl + skl)",
-}
+_ABOUT = """\
+A small LLaVA learns to name colours and shapes from {} noisy scenes, without CIB and with cibext.attach(trainer).
+The task is synthetic and favours a bottleneck: most of each image is noise, which a model can memorise.
+Accuracy is in percent, on new scenes with as much noise (clean) and with twice as much (perturbed).
+"""
 
 
 class Demo(Config):
-    """Train a small LXMERT with CIB on generated scenes of coloured shapes. Needs no download."""
+    """Train a small VLM with and without CIB on generated scenes, and compare the two. Needs no download."""
 
-    output: Path | None = setting(None, "keep the data and the run in this new folder")
-    epochs: Count = setting(5, "passes over the training questions")
+    output: Path | None = setting(None, "instead, write sample data and a trained classifier to this new folder")
+    epochs: Count | None = setting(None, "passes over the training data (default: 25, or 5 for --output)")
 
-    def run(self) -> str | None:
-        if self.output and self.output.exists() and any(self.output.iterdir()):
-            raise ValueError(f"{self.output} is not empty; give --output a new folder")
-        print("back end: " + ", ".join(f"{name}={value}" for name, value in cibext.build_info().items()), flush=True)
-        with scratch_folder() as scratch, writing(folder := self.output or scratch):
+    def run(self) -> str:
+        return self._write_samples(self.output) if self.output else _compare(self.epochs or task.EPOCHS)
+
+    def _write_samples(self, folder: Path) -> str:
+        if folder.exists() and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty; give --output a new folder")
+        with writing(folder):
             _write_data(folder)
-            questions, run, results = folder / "questions.jsonl", folder / "run", folder / "predictions.json"
-            data = {"annotations": [questions], "features": [folder / "features"]}
-            Train(output=run).changed(**data, **_TRAINING, epochs=self.epochs, config=folder / "config.json").run()
-            Predict(model=run, output=results).changed(**data).run()
-            log = read_json(run / "log.json")
-            result = score(read_questions(questions, split="test"), read_predictions(results))
+            data = {"annotations": [folder / "questions.jsonl"], "features": [folder / "features"]}
+            training = {"epochs": self.epochs or 5, "config": folder / "config.json"}
+            Train(output=folder / "run").changed(**data, **_TRAINING, **training).run()
+            Predict(model=folder / "run", output=folder / "predictions.json").changed(**data).run()
+        return f"the data, the run and its predictions are in {folder}"
 
-        print(f"\n{'term':<12}{'first':>10}{'last':>10}")
-        for term, meaning in _TERMS.items():
-            print(f"{term:<12}{log[0][term]:>10.4f}{log[-1][term]:>10.4f}   {meaning}")
-        print(f"\nheld-out accuracy: {result['accuracy']:.1f}% of {result['questions']:,} questions")
-        for name, value in result["per_question_type"].items():
-            print(f"  {name:<12}{value:>6.1f}%")
-        return f"the data, the run and its predictions are in {self.output}" if self.output else None
+
+def _compare(epochs: int) -> str:
+    line = "{:<6}{:>16}{:>16}{:>20}{:>20}".format
+    print(
+        _ABOUT.format(task.SAMPLES),
+        line("seed", "plain, clean", "CIB, clean", "plain, perturbed", "CIB, perturbed"),
+        sep="\n",
+    )
+    runs = []  # seed, measure, method
+    for seed in task.SEEDS:
+        runs.append(
+            np.transpose([task.accuracies(seed, each, epochs=epochs) for each in (lambda _: None, cibext.attach)])
+        )
+        print(line(seed, *(f"{accuracy:.1f}" for accuracy in runs[-1].flat)), flush=True)
+    print(line("mean", *(f"{accuracy:.1f}" for accuracy in np.mean(runs, 0).flat)), end="\n\n")
+    gains = task.summary(np.diff(runs)[..., 0], "+")
+    return "CIB against plain, in points with 95% intervals: {} clean, {} perturbed".format(*gains)
 
 
 def _write_data(folder: Path) -> None:
