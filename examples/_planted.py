@@ -10,7 +10,8 @@ from _study_data import Rows, read
 from PIL import Image, ImageDraw, ImageOps
 
 SIZE = 256  # pixels a side
-IMAGES = {"train": 240, "validation": 100, "test": 330}  # each has about three questions
+# Each has about three questions. "more" is further validation for the real images, where a cost of 1 point matters.
+IMAGES = {"train": 240, "validation": 100, "test": 330, "more": 400}
 # How often a marker is drawn from the image's own answer. Otherwise it is drawn from another image's.
 AGREEMENT = {"train": 0.9, "validation": 0.0, "test": 0.0}
 _MARKER = 40  # pixels a side

@@ -68,11 +68,10 @@ def features(args: argparse.Namespace, experiment: str, part: str) -> Features:
     path = args.output / f"{'real' if experiment == 'attention' else experiment}-{part}.safetensors"
     if not path.exists():
         learner, parts, found = Learner(EXPERIMENTS[experiment]["CIB"], 0), make_parts(args.data), {}
-        rows, agreement = (parts[part], AGREEMENT[part]) if part in parts else (parts["validation"], AGREEMENT["train"])
-        for name, own in groupby(rows, itemgetter("image")):
+        for name, own in groupby(parts.get(part, parts["validation"]), itemgetter("image")):
             image = load(args.data, name)
             if experiment == "planted":
-                image = plant(image, list(own), parts["train"], agreement)
+                image = plant(image, list(own), parts["train"], AGREEMENT.get(part, AGREEMENT["train"]))
             found[name] = learner.encode(image)
         save_file(found, path)
     return load_file(path)
@@ -91,8 +90,9 @@ def train(args: argparse.Namespace, run: Run) -> None:
     learner, parts = Learner(run.method, run.seed), make_parts(args.data)
     logs = learner.train(parts["train"], features(args, run.experiment, "train"))
     for share, log in zip(run.method.stops, logs, strict=True):
-        for part in ("validation", "agreeing") if run.experiment == "planted" else ("validation",):
-            log[part] = 100 * np.mean(learner.score(parts["validation"], features(args, run.experiment, part)))
+        for part in "validation", *{"planted": ["agreeing"], "wider": []}.get(run.experiment, ["more"]):
+            rows = parts.get(part, parts["validation"])
+            log[part] = 100 * np.mean(learner.score(rows, features(args, run.experiment, part)))
         save_file(learner.weights, run.stopped(share).file(args, "safetensors"))
         write(run.stopped(share).file(args, "json"), log)
         print(*run.stopped(share), f"{log['validation']:.1f}% on validation", sep=": ", flush=True)

@@ -64,7 +64,7 @@ def test_a_planted_marker_tells_the_answer_only_in_training(example, med):
 @pytest.mark.filterwarnings("ignore:CIB")
 def test_the_study_of_cib_resumes_and_tests_only_what_validation_chose(example, med, monkeypatch, capsys):
     study = example("study_cib")
-    monkeypatch.setattr(example("_planted"), "IMAGES", {"train": 3, "validation": 2, "test": 3})
+    monkeypatch.setattr(example("_planted"), "IMAGES", {"train": 3, "validation": 2, "test": 3, "more": 2})
     monkeypatch.setattr(study, "SEEDS", (0, 1))
     here = SimpleNamespace(map=lambda job, runs, chunksize: list(map(job, runs)))
     monkeypatch.setattr(study.multiprocessing.get_context("spawn"), "Pool", lambda *_: nullcontext(here))
