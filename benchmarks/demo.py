@@ -75,7 +75,8 @@ def baselines(measure: Accuracies) -> list[list[str]]:
     rows = [["Training", "Clean", "Perturbed"], [PLAIN, *task.summary(plain)], row("**CIB, with no options**", CIB, 1)]
     for name, (_, strengths) in list(METHODS.items())[1:]:
         best = max(strengths, key=lambda strength: measure(name, strength, TUNING_SEEDS).mean())
-        rows.append(row(f"{name}: {best}", name, best))
+        if (name, best) != (CIB, 1):
+            rows.append(row(f"{name}: {best}", name, best))
     return rows
 
 
