@@ -45,7 +45,7 @@ def noise(strength: float, trainer: Any) -> None:
 
 
 PLAIN, CIB = "Plain", "CIB, times the default beta"
-METHODS = {
+METHODS: dict[str, tuple[Callable[..., None], list[float]]] = {
     PLAIN: (lambda *_: None, [0]),
     CIB: (cib, [0.3, 1, 3, 10, 30]),
     "Weight decay": (decay_everywhere, [0.3, 1, 3, 10, 30]),

@@ -48,7 +48,7 @@ class Learner:
         self.method, self.seed = method, seed
         if method.noise:
             self.parts.connector.register_forward_hook(self._add_noise)
-        self.weights = {key: weight for key, weight in self.model.named_parameters() if weight.requires_grad}
+        self.weights: dict[str, Tensor] = {key: x for key, x in self.model.named_parameters() if x.requires_grad}
         for weight in self.weights.values():
             weight.data = weight.data.float()
 

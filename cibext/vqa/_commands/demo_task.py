@@ -47,8 +47,8 @@ def accuracies(seed: int, prepare: Callable[[Any], object], width: int = 256, ep
         args = hf.TrainingArguments(
             str(folder), seed=seed, save_strategy="no", disable_tqdm=True, use_cpu=True, **settings
         )
-        data = torch.utils.data.StackDataset(**_scenes(SAMPLES, seed, NOISE["clean"]))
-        trainer = hf.Trainer(model, args, train_dataset=data)
+        columns: Any = _scenes(SAMPLES, seed, NOISE["clean"])
+        trainer = hf.Trainer(model, args, train_dataset=torch.utils.data.StackDataset(**columns))
         trainer.remove_callback(hf.PrinterCallback)
         prepare(trainer)
         trainer.train()
