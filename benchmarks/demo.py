@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import cibext
+from cibext._bench.table import markdown
 from cibext.vqa._commands import demo_task as task
 
 TUNING_SEEDS = range(100, 103)  # other models and other scenes than the reported seeds'
@@ -92,10 +93,7 @@ def widths(measure: Accuracies) -> list[list[str]]:
 
 def tables(file: Path) -> list[str]:
     found = (table(partial(accuracies, file)) for table in (baselines, widths))
-    lined = ([heading, ["---"] * len(heading), *rows] for heading, *rows in found)
-    return [
-        "\n".join(f"| {' | '.join(row)} |" for row in rows).replace(" -", " −").replace("−--", "---") for rows in lined
-    ]
+    return [markdown(heading, [[cell.replace("-", "−") for cell in row] for row in rows]) for heading, *rows in found]
 
 
 if __name__ == "__main__":

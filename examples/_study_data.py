@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from cibext.cli import main as cibext
 
@@ -50,6 +51,11 @@ def write(path: Path, rows: Rows) -> Path:
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     return path
+
+
+def change(found: dict[str, Any]) -> str:
+    """A difference with its interval, as a table shows it."""
+    return "{:+.1f} [{:+.1f}, {:+.1f}]".format(found["difference"], *found["interval"]).replace("-", "−")
 
 
 def make_parts(data: Path, folder: Path) -> Path:

@@ -19,10 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from _planted import AGREEMENT, load, make_parts, plant
+from _study_data import change
 from _study_model import Features, Learner, Method
 from safetensors.torch import load_file, save_file
 
+from cibext._bench.table import markdown
 from cibext.vqa._audit.intervals import difference
+from cibext.vqa._files import write_json
 
 PLAIN, CIB = Method(), Method(cib={})
 VARIANTS = {
@@ -77,11 +80,6 @@ def features(args: argparse.Namespace, experiment: str, part: str) -> Features:
     return load_file(path)
 
 
-def write(path: Path, content: Any) -> None:
-    path.with_suffix(".part").write_text(json.dumps(content) + "\n", encoding="utf-8")
-    path.with_suffix(".part").replace(path)
-
-
 def read(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
@@ -94,7 +92,7 @@ def train(args: argparse.Namespace, run: Run) -> None:
             rows = parts.get(part, parts["validation"])
             log[part] = 100 * np.mean(learner.score(rows, features(args, run.experiment, part)))
         save_file(learner.weights, run.stopped(share).file(args, "safetensors"))
-        write(run.stopped(share).file(args, "json"), log)
+        write_json(run.stopped(share).file(args, "json"), log)
         print(*run.stopped(share), f"{log['validation']:.1f}% on validation", sep=": ", flush=True)
 
 
@@ -102,7 +100,9 @@ def test(args: argparse.Namespace, run: Run) -> None:
     learner = Learner(run.method, run.seed)
     for key, weight in load_file(run.file(args, "safetensors")).items():
         learner.weights[key].data = weight
-    write(run.file(args, "test"), learner.score(make_parts(args.data)["test"], features(args, run.experiment, "test")))
+    write_json(
+        run.file(args, "test"), learner.score(make_parts(args.data)["test"], features(args, run.experiment, "test"))
+    )
 
 
 def validated(args: argparse.Namespace, runs: list[Run]) -> dict[str, dict[str, dict]]:
@@ -137,11 +137,8 @@ def compare(args: argparse.Namespace, experiment: str, results: dict[str, dict])
 def tables(results: dict[str, dict[str, dict]]) -> list[str]:
     """In Markdown: the real images, the planted ones, and what CIB did to the tokens."""
 
-    def accuracy(own: dict, against: str = "plain") -> str:
-        if not own["against"]:
-            return f"{np.mean(own['test']):.1f}"
-        found = own["against"][against]
-        return "{:+.1f} [{:+.1f}, {:+.1f}]".format(found["difference"], *found["interval"]).replace("-", "−")
+    def accuracy(own: dict) -> str:
+        return change(own["against"]["plain"]) if own["against"] else f"{np.mean(own['test']):.1f}"
 
     def mean(own: dict, key: str) -> float:
         return float(np.mean([log[key] for log in own["runs"]]))
@@ -159,8 +156,7 @@ def tables(results: dict[str, dict[str, dict]]) -> list[str]:
         own, tap = results[key]["CIB"], SETTINGS.get(key, SETTINGS["real"])[1]
         ends = f"{mean(own, 'first_upper_v'):.0f} → {mean(own, 'cib/upper_v'):.0f}"
         tokens.append([model, width, tap, f"{mean(own, 'beta'):.2g}", f"{mean(own, 'cib/gradient_ratio'):.2g}", ends])
-    lined = ([heading, ["---"] * len(heading), *rows] for heading, *rows in (real, planted, tokens))
-    return ["\n".join(f"| {' | '.join(row)} |" for row in rows) for rows in lined]
+    return [markdown(heading, rows) for heading, *rows in (real, planted, tokens)]
 
 
 def main(words: list[str] | None = None) -> None:
@@ -187,7 +183,7 @@ def main(words: list[str] | None = None) -> None:
             for experiment, own in tested.items():
                 compare(args, experiment, own)
             print(*tables(results), sep="\n\n")
-    write(args.output / "results.json", results)
+    write_json(args.output / "results.json", results)
 
 
 if __name__ == "__main__":

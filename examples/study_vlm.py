@@ -13,8 +13,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from _study_data import make_parts, make_wordings, run
+from _study_data import change, make_parts, make_wordings, run
 
+from cibext._bench.table import markdown
 from cibext.vqa._config import best_precision
 
 SWEEP = (
@@ -58,17 +59,13 @@ def new_wordings(folder: Path, images: Path, table: Path, seeds: list[int]) -> d
 def tables(result: dict[str, Any]) -> list[str]:
     """In Markdown: the test's results, each probe's, the new wordings', and the corrections' on validation."""
 
-    def change(found: dict[str, Any]) -> str:
-        return "{:+.1f} [{:+.1f}, {:+.1f}]".format(found["difference"], *found["interval"]).replace("-", "−")
-
-    def markdown(heading: list[str], rows: dict[str, list[str]]) -> str:
-        lines = [heading, ["---"] * len(heading), *([f"`{name}`", *cells] for name, cells in rows.items())]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    def by_name(heading: list[str], rows: dict[str, list[str]]) -> str:
+        return markdown(heading, [[f"`{name}`", *cells] for name, cells in rows.items()])
 
     def of_part(part: str, names: Iterable[str], *measures: str) -> str:
         rows = {name: [change(result[part][name][measure]) for measure in measures] for name in names}
         rows["plain"] = [f"{result[part]['plain'][measure]['accuracy']:.1f}" for measure in measures]
-        return markdown([text.replace("_", " ").capitalize() for text in (f"{part} part", *measures)], rows)
+        return by_name([text.replace("_", " ").capitalize() for text in (f"{part} part", *measures)], rows)
 
     wordings = {
         name: [
@@ -81,7 +78,7 @@ def tables(result: dict[str, Any]) -> list[str]:
     return [
         of_part("test", result["test"], "clean", "perturbed", "shifted"),
         of_part("test", ["plain", *CANDIDATES], *PROBES),
-        markdown(["Test part", "Seen", "New", "New, against plain", *(f"CS({k})" for k in "1234")], wordings),
+        by_name(["Test part", "Seen", "New", "New, against plain", *(f"CS({k})" for k in "1234")], wordings),
         of_part("validation", ["plain", *CORRECTIONS], "clean", "perturbed", "shifted"),
     ]
 
