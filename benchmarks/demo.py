@@ -16,16 +16,19 @@ import numpy as np
 import torch
 
 import cibext
+from cibext._adapters.families.decoder import chosen_options
 from cibext._bench.table import markdown
 from cibext.vqa._commands import demo_task as task
 
 TUNING_SEEDS = range(100, 103)  # other models and other scenes than the reported seeds'
 WIDTHS = 256, 768, 2048
+DEFAULT_BETA = chosen_options(WIDTHS[0], {})["beta"]
 Accuracies = Callable[..., np.ndarray]
 
 
-def cib(times_beta: float, trainer: Any) -> None:
-    cibext.attach(trainer).cib.beta *= times_beta
+def cib(beta: float, trainer: Any) -> None:
+    """`beta` takes the default's place, so it too falls with the width."""
+    cibext.attach(trainer).cib.beta *= beta / DEFAULT_BETA
 
 
 def decay_everywhere(strength: float, trainer: Any) -> None:
@@ -45,10 +48,10 @@ def noise(strength: float, trainer: Any) -> None:
     trainer.model.model.multi_modal_projector.register_forward_hook(add)
 
 
-PLAIN, CIB = "Plain", "CIB, times the default beta"
+PLAIN, CIB = "Plain", "CIB at beta"
 METHODS: dict[str, tuple[Callable[..., None], list[float]]] = {
     PLAIN: (lambda *_: None, [0]),
-    CIB: (cib, [0.3, 1, 3, 10, 30]),
+    CIB: (cib, [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]),
     "Weight decay": (decay_everywhere, [0.3, 1, 3, 10, 30]),
     "Weight decay on the connector": (decay_on_the_connector, [1, 3, 10, 30, 100]),
     "Noise on the image tokens, times their size": (noise, [0.1, 0.3, 0.6, 1, 2]),
@@ -73,20 +76,21 @@ def baselines(measure: Accuracies) -> list[list[str]]:
     def row(label: str, name: str, strength: float) -> list[str]:
         return [label, *task.summary(measure(name, strength, task.SEEDS) - plain, "+")]
 
-    rows = [["Training", "Clean", "Perturbed"], [PLAIN, *task.summary(plain)], row("**CIB, with no options**", CIB, 1)]
+    rows = [["Training", "Clean", "Perturbed"], [PLAIN, *task.summary(plain)]]
+    rows.append(row("**CIB, with no options**", CIB, DEFAULT_BETA))
     for name, (_, strengths) in list(METHODS.items())[1:]:
         best = max(strengths, key=lambda strength: measure(name, strength, TUNING_SEEDS).mean())
-        if (name, best) != (CIB, 1):
-            rows.append(row(f"{name}: {best}", name, best))
+        rows.append(row(f"{name}: {best}", name, best))
     return rows
 
 
 def widths(measure: Accuracies) -> list[list[str]]:
     """The mean of clean and perturbed."""
-    rows = [["Width", "Plain", "0.3 × default", "Default beta", "3 × default"]]
+    betas = METHODS[CIB][1][:3]
+    rows = [["Width", "Plain", *(f"Beta {beta}{' (default)' * (beta == DEFAULT_BETA)}" for beta in betas)]]
     for width in WIDTHS:
         plain = measure(PLAIN, 0, task.SEEDS, width).mean(1)
-        gains = [measure(CIB, times, task.SEEDS, width).mean(1) - plain for times in (0.3, 1, 3)]
+        gains = [measure(CIB, beta, task.SEEDS, width).mean(1) - plain for beta in betas]
         rows.append([f"{width:,}", f"{plain.mean():.1f}", *task.summary(np.transpose(gains), "+")])
     return rows
 

@@ -4,29 +4,35 @@ import hashlib
 import random
 import string
 from collections import Counter, defaultdict
+from itertools import islice
 from pathlib import Path
 
 from _study_data import Rows, read
 from PIL import Image, ImageDraw, ImageOps
 
 SIZE = 256  # pixels a side
-# Each has about three questions. "more" is further validation for the real images, where a cost of 1 point matters.
-IMAGES = {"train": 240, "validation": 100, "test": 330, "more": 400}
+IMAGES = {"train": 240, "validation": 830, "test": 800}  # each has about three questions
+FEWER_IMAGES = {"validation": 100, "test": 330}  # planted: the first of those, enough to show a gain of 3 points
 # How often a marker is drawn from the image's own answer. Otherwise it is drawn from another image's.
-AGREEMENT = {"train": 0.9, "validation": 0.0, "test": 0.0}
+# "agreeing" has the images of validation, with markers as in training.
+AGREEMENT = {"train": 0.9, "agreeing": 0.9, "validation": 0.0, "test": 0.0}
 _MARKER = 40  # pixels a side
 _CORNERS = {"plane": (0, 0), "organ": (SIZE - _MARKER, 0), "modality": (0, SIZE - _MARKER)}
 _COLOURS = "red", "lime", "blue", "yellow", "magenta", "cyan", "orange", "purple"
 
 
-def make_parts(data: Path) -> dict[str, Rows]:
+def make_parts(data: Path, planted: bool) -> dict[str, Rows]:
     """Split by image, in an order that looks random. Abnormalities are left out, as most occur only once or twice."""
     by_image = defaultdict(list)
     for row in read(data / "questions.csv"):
         if row["question_type"] in _CORNERS:
             by_image[row["image"]].append(row | {"answer": row["answer"].partition("#")[0].strip()})
     images = iter(sorted(by_image, key=lambda name: hashlib.sha256(name.encode()).digest()))
-    return {part: [row for _ in range(count) for row in by_image[next(images)]] for part, count in IMAGES.items()}
+    names = {part: list(islice(images, count)) for part, count in IMAGES.items()}
+    if planted:
+        names |= {part: names[part][:count] for part, count in FEWER_IMAGES.items()}
+        names["agreeing"] = names["validation"]
+    return {part: [row for name in own for row in by_image[name]] for part, own in names.items()}
 
 
 def load(data: Path, name: str) -> Image.Image:

@@ -25,7 +25,6 @@ Features = dict[str, Tensor]  # by the image's name
 class Method:
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     cib: dict[str, Any] | None = None  # the options of attach
-    times_beta: float = 1
     connector: bool = True  # whether it trains
     weight_decay: float = 0  # on the connector
     noise: float = 0  # on the image tokens, relative to their root mean square
@@ -59,10 +58,8 @@ class Learner:
 
     def train(self, rows: Rows, features: Features) -> Iterator[dict[str, float]]:
         """Yields at each of the method's stops, with the log's means over the latest tenth of the steps."""
-        method, handle = self.method, None
-        if method.cib is not None:
-            handle = cibext.attach(self.model, processor=self.processor, **method.cib)
-            handle.cib.beta *= method.times_beta
+        method = self.method
+        handle = None if method.cib is None else cibext.attach(self.model, processor=self.processor, **method.cib)
         groups = [
             {"params": [weight], "weight_decay": method.weight_decay * ("connector" in key)}
             for key, weight in self.weights.items()
@@ -84,7 +81,7 @@ class Learner:
             if step in [round(share * len(batches)) for share in method.stops]:
                 recent = log[-len(batches) // 10 :]
                 means = {key: fmean(entry[key] for entry in recent if key in entry) for key in log[-1]}
-                yield means | {"step": step} | ({"first_upper_v": log[0]["cib/upper_v"]} if handle else {})
+                yield means | {"step": step}
 
     @torch.no_grad()
     def score(self, rows: Rows, features: Features) -> list[int]:
@@ -96,6 +93,14 @@ class Learner:
             logits, labels = self._answers([rows[index] for index in batch], features)
             right[batch] = ((logits.argmax(-1) == labels) | (labels == -100)).all(1)
         return right.int().tolist()
+
+    def upper_v(self, rows: Rows, features: Features) -> float:
+        """CIB's bound on what the image tokens hold. It has no weights, so it also measures a plain run."""
+        handle, found = cibext.attach(self.model.train(), processor=self.processor), []
+        for start in range(0, len(rows), BATCH_SIZE):
+            self._answers(rows[start : start + BATCH_SIZE], features)
+            found.append(handle.metrics()["cib/upper_v"])
+        return fmean(found)
 
     def _answers(self, rows: Rows, features: Features) -> tuple[Tensor, Tensor]:
         """Logits and labels at the last positions, which hold the answers, as the padding is on the left."""

@@ -3,23 +3,25 @@
     python examples/study_cib.py --data VQA_MED_FOLDER --output study
 
 The folder holds images/ and questions.csv, with the columns image, question, answer and question_type. Every run is
-trained and validated first. Each baseline's strength is then chosen on validation, and last the test is used once.
+trained and validated first. Strengths are then chosen on validation, and last the test is used once.
 """
 
 import argparse
 import json
 import multiprocessing
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from _planted import AGREEMENT, load, make_parts, plant
-from _study_data import change
+from _study_data import Rows, change
 from _study_model import Features, Learner, Method
 from safetensors.torch import load_file, save_file
 
@@ -27,26 +29,30 @@ from cibext._bench.table import markdown
 from cibext.vqa._audit.intervals import difference
 from cibext.vqa._files import write_json
 
+
+def at_betas(*betas: float) -> dict[str, Method]:
+    return {f"CIB at beta {beta}": Method(cib={"beta": beta}) for beta in betas}
+
+
 PLAIN, CIB = Method(), Method(cib={})
-VARIANTS = {
-    "CIB at three times the beta": replace(CIB, times_beta=3),
-    "CIB without the critic": Method(cib={"terms": "no_lower"}),
-}
+BETAS = 3e-4, 5e-4, 1e-3  # the candidates for the default at the embedding tap
+MOST_COST = 0.5  # points on validation: half of the limit of 1, which leaves room for the estimate's error
+NO_CRITIC = {"CIB without the critic": Method(cib={"terms": "no_lower"})}
 WIDER = "HuggingFaceTB/SmolVLM-500M-Instruct"
 # Each experiment compares its methods with its own "plain". A name gives a baseline's strength after a comma.
 EXPERIMENTS = {
-    "real": {"plain": PLAIN, "CIB": CIB},
+    "wider": {"CIB": replace(CIB, model=WIDER)},  # one seed, for the gradient ratio alone
+    "real": {"plain": PLAIN, **at_betas(*BETAS), **NO_CRITIC},
     "attention": {"plain": Method(connector=False), "CIB": replace(CIB, connector=False)},
     "planted": {
         "plain": Method(stops=(0.5, 0.75, 1)),
-        "CIB": CIB,
         **{f"weight decay, {decay}": Method(weight_decay=decay) for decay in (5, 20)},
         **{f"noise, {noise}": Method(noise=noise) for noise in (0.3, 1)},
-        **VARIANTS,
+        "CIB": CIB,
+        **at_betas(max(BETAS)),
+        **NO_CRITIC,
     },
-    "wider": {"CIB": replace(CIB, model=WIDER)},  # one seed, and no test
 }
-SETTINGS = {"real": ("LoRA and the connector", "embedding"), "attention": ("LoRA on attention alone", "final")}
 SEEDS = 0, 1, 2
 
 
@@ -66,18 +72,24 @@ class Run(NamedTuple):
         return self if share == 1 else self._replace(name=f"early stopping, {share}")
 
 
-def features(args: argparse.Namespace, experiment: str, part: str) -> Features:
-    """The vision tower's output for each image of a part. "agreeing" is validation, with markers as in training."""
-    path = args.output / f"{'real' if experiment == 'attention' else experiment}-{part}.safetensors"
-    if not path.exists():
-        learner, parts, found = Learner(EXPERIMENTS[experiment]["CIB"], 0), make_parts(args.data), {}
-        for name, own in groupby(parts.get(part, parts["validation"]), itemgetter("image")):
-            image = load(args.data, name)
-            if experiment == "planted":
-                image = plant(image, list(own), parts["train"], AGREEMENT.get(part, AGREEMENT["train"]))
-            found[name] = learner.encode(image)
-        save_file(found, path)
-    return load_file(path)
+def encode(args: argparse.Namespace, experiment: str, part: str) -> None:
+    """Stores the vision tower's output for each image of a part."""
+    learner, found = Learner(next(iter(EXPERIMENTS[experiment].values())), 0), {}
+    parts = make_parts(args.data, experiment == "planted")
+    for name, own in groupby(parts[part], itemgetter("image")):
+        image = load(args.data, name)
+        if experiment == "planted":
+            image = plant(image, list(own), parts["train"], AGREEMENT[part])
+        found[name] = learner.encode(image)
+    save_file(found, stored(args, experiment, part))
+
+
+def stored(args: argparse.Namespace, experiment: str, part: str) -> Path:
+    return args.output / f"{'real' if experiment == 'attention' else experiment}-{part}.safetensors"
+
+
+def data(args: argparse.Namespace, experiment: str, part: str) -> tuple[Rows, Features]:
+    return make_parts(args.data, experiment == "planted")[part], load_file(stored(args, experiment, part))
 
 
 def read(path: Path) -> Any:
@@ -85,78 +97,94 @@ def read(path: Path) -> Any:
 
 
 def train(args: argparse.Namespace, run: Run) -> None:
-    learner, parts = Learner(run.method, run.seed), make_parts(args.data)
-    logs = learner.train(parts["train"], features(args, run.experiment, "train"))
-    for share, log in zip(run.method.stops, logs, strict=True):
-        for part in "validation", *{"planted": ["agreeing"], "wider": []}.get(run.experiment, ["more"]):
-            rows = parts.get(part, parts["validation"])
-            log[part] = 100 * np.mean(learner.score(rows, features(args, run.experiment, part)))
+    learner = Learner(run.method, run.seed)
+    for share, log in zip(run.method.stops, learner.train(*data(args, run.experiment, "train")), strict=True):
         save_file(learner.weights, run.stopped(share).file(args, "safetensors"))
-        write_json(run.stopped(share).file(args, "json"), log)
-        print(*run.stopped(share), f"{log['validation']:.1f}% on validation", sep=": ", flush=True)
+        write_json(run.stopped(share).file(args, "train"), log)
+    print(*run, "trained", sep=": ", flush=True)
 
 
-def test(args: argparse.Namespace, run: Run) -> None:
+def evaluate(args: argparse.Namespace, part: str, run: Run) -> None:
     learner = Learner(run.method, run.seed)
     for key, weight in load_file(run.file(args, "safetensors")).items():
         learner.weights[key].data = weight
-    write_json(
-        run.file(args, "test"), learner.score(make_parts(args.data)["test"], features(args, run.experiment, "test"))
-    )
+    rows, features = data(args, run.experiment, part)
+    found = {"scores": learner.score(rows, features), "upper_v": learner.upper_v(rows[:64], features)}
+    write_json(run.file(args, part), found)
+    print(*run, f"scored on {part}", sep=": ", flush=True)
 
 
-def validated(args: argparse.Namespace, runs: list[Run]) -> dict[str, dict[str, dict]]:
-    """By experiment and name: each seed's log, and the mean accuracy."""
-    found: dict[str, dict[str, dict]] = {experiment: {} for experiment in EXPERIMENTS}
-    for run in (whole.stopped(share) for whole in runs for share in sorted(whole.method.stops, reverse=True)):
-        own = found[run.experiment].setdefault(run.name, {"runs": []})
-        own["runs"].append(read(run.file(args, "json")))
-        own["validation"] = np.mean([log["validation"] for log in own["runs"]])
-    return found
+def add(args: argparse.Namespace, results: dict[str, dict], experiment: str, part: str, names: list[str]) -> None:
+    """Adds a part's figures to `results`. CIB is also compared with the baseline that was best on validation."""
+    images = np.array([row["image"] for row in make_parts(args.data, experiment == "planted")[part]])
+    scores = {}
+    for name in names:
+        runs = [read(Run(experiment, name, seed).file(args, part)) for seed in SEEDS]
+        scores[name] = np.array([run["scores"] for run in runs])
+        accuracies, upper_v = (100 * scores[name].mean(1)).tolist(), fmean(run["upper_v"] for run in runs)
+        results[name][part] = {"accuracies": accuracies, "upper_v": upper_v}
+    best = max((name for name in names if "," in name), key=lambda name: validation(results[name]), default=None)
+    for name, own in scores.items():
+        others = [] if name == "plain" else ["plain", best] if best and "CIB" in name else ["plain"]
+        results[name][part]["against"] = {
+            other: difference(scores[other], own, images, paired=True) for other in others
+        }
+
+
+def validation(own: dict) -> float:
+    return fmean(own["validation"]["accuracies"])
+
+
+def default_beta(real: dict[str, dict]) -> float:
+    """The strongest candidate that costs little enough on validation, or else the weakest."""
+    costs = (validation(real["plain"]) - validation(real[name]) for name in at_betas(*BETAS))
+    return max((beta for beta, cost in zip(BETAS, costs, strict=True) if cost <= MOST_COST), default=min(BETAS))
 
 
 def chosen(results: dict[str, dict]) -> list[str]:
-    """Each method at its best strength on validation."""
+    """What is tested: each baseline at its best strength on validation, and CIB at the chosen and the largest beta."""
     strengths = groupby(results, lambda name: name.partition(",")[0])
-    return [max(names, key=lambda name: results[name]["validation"]) for _, names in strengths]
-
-
-def compare(args: argparse.Namespace, experiment: str, results: dict[str, dict]) -> None:
-    """Adds the test's figures to `results`. CIB is also compared with the baseline that was best on validation."""
-    images, names = np.array([row["image"] for row in make_parts(args.data)["test"]]), chosen(results)
-    scores = {
-        name: np.array([read(Run(experiment, name, seed).file(args, "test")) for seed in SEEDS]) for name in names
-    }
-    best = max((name for name in names if "," in name), key=lambda name: results[name]["validation"], default=None)
-    for name, own in scores.items():
-        others = [] if name == "plain" else ["plain", best] if best and "CIB" in name else ["plain"]
-        results[name]["test"] = (100 * own.mean(1)).tolist()
-        results[name]["against"] = {other: difference(scores[other], own, images, paired=True) for other in others}
+    best = [max(names, key=lambda name: validation(results[name])) for _, names in strengths]
+    if not at_betas(*BETAS).keys() <= results.keys():
+        return best
+    return [name for name in best if name not in at_betas(*set(BETAS) - {default_beta(results), max(BETAS)})]
 
 
 def tables(results: dict[str, dict[str, dict]]) -> list[str]:
     """In Markdown: the real images, the planted ones, and what CIB did to the tokens."""
+    (default,) = at_betas(default_beta(results["real"]))
 
-    def accuracy(own: dict) -> str:
-        return change(own["against"]["plain"]) if own["against"] else f"{np.mean(own['test']):.1f}"
+    def cell(own: dict, part: str) -> str:
+        if part not in own:
+            return "not tested"
+        return (
+            change(own[part]["against"]["plain"]) if own[part]["against"] else f"{fmean(own[part]['accuracies']):.1f}"
+        )
 
-    def mean(own: dict, key: str) -> float:
-        return float(np.mean([log[key] for log in own["runs"]]))
+    def label(name: str) -> str:
+        return "**CIB, with no options**" if name in ("CIB", default) else name[0].upper() + name[1:]
 
-    real = [["What trains", "Tap", "Plain", "CIB against plain"]]
-    for key, (trains, tap) in SETTINGS.items():
-        real.append([trains, tap, *(accuracy(results[key][name]) for name in ("plain", "CIB"))])
-    planted = [["Planted images", "Validation, markers as in training", "Validation", "Test"]]
-    for name, own in results["planted"].items():
-        if "test" in own:
-            cells = (f"{mean(own, key):.1f}" for key in ("agreeing", "validation"))
-            planted.append([name[0].upper() + name[1:], *cells, accuracy(own)])
-    tokens = [["Model", "Width", "Tap", "Beta", "Gradient ratio", "`upper_v`, first and last"]]
-    for key, model, width in ("real", "256M", "576"), ("attention", "256M", "576"), ("wider", "500M", "960"):
-        own, tap = results[key]["CIB"], SETTINGS.get(key, SETTINGS["real"])[1]
-        ends = f"{mean(own, 'first_upper_v'):.0f} → {mean(own, 'cib/upper_v'):.0f}"
-        tokens.append([model, width, tap, f"{mean(own, 'beta'):.2g}", f"{mean(own, 'cib/gradient_ratio'):.2g}", ends])
-    return [markdown(heading, rows) for heading, *rows in (real, planted, tokens)]
+    def logged(own: dict, key: str) -> str:
+        return f"{fmean(log[key] for log in own['logs']):.2g}"
+
+    found = []
+    for key, heading, *parts in (
+        ("real", "LoRA and the connector", "validation", "test"),
+        ("attention", "LoRA on attention alone", "validation", "test"),
+        ("planted", "Planted images", "agreeing", "validation", "test"),
+    ):
+        columns = ["Validation, markers as in training" if part == "agreeing" else part.title() for part in parts]
+        shown = {name: own for name, own in results[key].items() if parts[0] in own}
+        rows = [[label(name), *(cell(own, part) for part in parts)] for name, own in shown.items()]
+        found.append([[heading, *columns], *rows])
+    tokens = [["Model", "Width", "Tap", "Beta", "Gradient ratio", "`upper_v`, plain → CIB"]]
+    for key, tap, names in ("real", "embedding", at_betas(*BETAS)), ("attention", "final", ["CIB"]):
+        for own in map(results[key].get, names):
+            ends = " → ".join(f"{each['validation']['upper_v']:.0f}" for each in (results[key]["plain"], own))
+            tokens.append(["256M", "576", tap, logged(own, "beta"), logged(own, "cib/gradient_ratio"), ends])
+    wider = results["wider"]["CIB"]
+    tokens.append(["500M", "960", "embedding", logged(wider, "beta"), logged(wider, "cib/gradient_ratio"), ""])
+    return [markdown(heading, rows) for heading, *rows in (*found, tokens)]
 
 
 def main(words: list[str] | None = None) -> None:
@@ -173,15 +201,31 @@ def main(words: list[str] | None = None) -> None:
         for name in methods
         for seed in SEEDS[: 1 if experiment == "wider" else None]
     ]
+    results: dict[str, dict[str, dict]] = {experiment: {} for experiment in EXPERIMENTS}
     with multiprocessing.get_context("spawn").Pool(args.workers, torch.set_num_threads, [1]) as pool:
-        pool.map(partial(train, args), [run for run in runs if not run.file(args, "json").exists()], chunksize=1)
-        results = validated(args, runs)
+
+        def finish(job: Callable[[Run], None], part: str, runs: list[Run]) -> None:
+            """Does what is left to do on a part of the data."""
+            runs = [run for run in runs if not run.file(args, part).exists()]
+            needed = {stored(args, run.experiment, part): run.experiment for run in runs}
+            pool.map(partial(encode, args, part=part), [key for path, key in needed.items() if not path.exists()], 1)
+            pool.map(job, runs, 1)
+
+        def score(part: str, names: dict[str, list[str]]) -> None:
+            scored = [Run(key, name, seed) for key, own in names.items() for name in own for seed in SEEDS]
+            finish(partial(evaluate, args, part), part, scored)
+            for key, own in names.items():
+                add(args, results[key], key, part, own)
+
+        finish(partial(train, args), "train", runs)
+        for run in (whole.stopped(share) for whole in runs for share in reversed(whole.method.stops)):
+            results[run.experiment].setdefault(run.name, {"logs": []})["logs"].append(read(run.file(args, "train")))
+        compared = {key: own for key, own in results.items() if key != "wider"}
+        score("validation", {key: list(own) for key, own in compared.items()})
+        score("agreeing", {"planted": chosen(results["planted"])})
+        print(f"Validation chooses {default_beta(results['real'])} as the default beta.")
         if not args.no_test:
-            tested = {experiment: own for experiment, own in results.items() if experiment != "wider"}
-            runs = [Run(key, name, seed) for key, own in tested.items() for name in chosen(own) for seed in SEEDS]
-            pool.map(partial(test, args), [run for run in runs if not run.file(args, "test").exists()], chunksize=1)
-            for experiment, own in tested.items():
-                compare(args, experiment, own)
+            score("test", {key: chosen(own) for key, own in compared.items()})
             print(*tables(results), sep="\n\n")
     write_json(args.output / "results.json", results)
 

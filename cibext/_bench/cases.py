@@ -68,8 +68,9 @@ class Case:
     def attached(self, given: Collection[str] = ()) -> "Case":
         """As `attach` runs it, with its choice of the options that are not `given`."""
         kept = {name: getattr(self, name) for name in given}
-        chosen = chosen_options(self.dim, "", kept) if self.op == "decoder" else {}
+        chosen = chosen_options(self.dim, kept) if self.op == "decoder" else {}
         chosen.pop("normalize", None)  # as a decoder's case always does
+        chosen.pop("beta", None)  # which costs no time
         if "hidden_dim" in chosen:
             chosen["hidden"] = chosen.pop("hidden_dim")
         if self.terms in ("full", "alignment") and self.pairing == "pooled" and self.batch < SMALL_BATCH:

@@ -376,7 +376,7 @@ class Cib(Config):
     cib: bool = setting(False, "add the regulariser, beta * (upper_v + upper_l - lower_vl + skl), to the loss")
     # `attach` chooses these five for the model, unless they are given.
     beta: Amount | None = setting(
-        None, "the regulariser's weight (default: 1e-4; for a decoder VLM up to 1e-3, by its width and tap)", _CIB
+        None, "the regulariser's weight (default: 1e-4; for a decoder VLM 3e-4, or less above width 768)", _CIB
     )
     tap: Literal["embedding", "unimodal", "final"] | None = setting(
         None,

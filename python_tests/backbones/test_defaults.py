@@ -32,13 +32,13 @@ def test_a_decoder_normalises_and_compresses_its_image_tokens_alone(family):
     model, batch = build(family)
     handle = cibext.attach(model)
     model(**batch)
-    assert chosen(handle) == ("embedding", 1e-3, True, True)
+    assert chosen(handle) == ("embedding", 3e-4, True, True)
     grads = f.gradients(model, handle.output.loss)
     words = f"{handle.adapter.word_embeddings}.weight"
     assert handle.output.upper_l > 0 and not grads[words].any() and any(grad.any() for grad in grads.values())
 
 
-@pytest.mark.parametrize(("width", "beta"), [(576, 1e-3), (768, 1e-3), (3072, 5e-4)])
+@pytest.mark.parametrize(("width", "beta"), [(576, 3e-4), (768, 3e-4), (3072, 1.5e-4)])
 def test_a_decoders_beta_falls_with_its_width(width, beta):
     model = build("llava")[0]
     (adapter := cibext.backbones.adapter_for(model)).visual_dim = width
@@ -49,8 +49,8 @@ def test_a_decoders_beta_falls_with_its_width(width, beta):
     ("given", "expected"),
     [
         ({"beta": 1e-4, "normalize": False, "detach_text": False}, ("embedding", 1e-4, False, False)),
-        ({"normalize": False}, ("embedding", 1e-4, False, True)),  # 1e-3 would collapse raw tokens
-        ({"text_weight": 1.0}, ("embedding", 1e-3, True, False)),
+        ({"normalize": False}, ("embedding", 1e-4, False, True)),  # the terms of raw tokens are far larger
+        ({"text_weight": 1.0}, ("embedding", 3e-4, True, False)),
         ({"tap": "final"}, ("final", 3e-4, True, True)),
         ({"density": "learned"}, ("final", 3e-4, True, True)),
     ],
@@ -124,7 +124,7 @@ def test_a_small_batch_gets_a_queue(rows, queue, tmp_path):
 def test_the_repr_shows_the_options(tmp_path):
     handle = cibext.attach(trainer_for(*build("llava"), tmp_path), lower="jsd", noise_std=0.5)
     assert repr(handle) == (
-        "Handle(tap='embedding', beta=0.001, normalize=True, detach_text=True, queue=64, estimator_lr=0.001, "
+        "Handle(tap='embedding', beta=0.0003, normalize=True, detach_text=True, queue=64, estimator_lr=0.001, "
         "lower='jsd', hidden_dim=192, critic_embed=False, critic_dim=768, noise_std=0.5)"
     )
 

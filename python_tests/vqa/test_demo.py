@@ -29,8 +29,7 @@ def test_a_seed_fixes_all_but_the_regulariser():
 
 
 @pytest.mark.slow
-def test_cib_with_no_options_beats_plain_training(cli, monkeypatch):
-    monkeypatch.setattr(task, "SEEDS", range(2))
+def test_cib_with_no_options_beats_plain_training(cli):
     said = cli("demo")
     assert "synthetic and favours a bottleneck" in said and "warning" not in said
     plain, cib, plain_perturbed, cib_perturbed = map(float, re.search("^mean(.*)", said, re.MULTILINE)[1].split())

@@ -161,13 +161,13 @@ def test_lora_with_cib_and_dvqa_gives_a_peft_folder(toy, bases, tmp_path, monkey
         ("", {}),
         ("--beta 1e-4 --queue 0 --no-detach-text", {"beta": 1e-4, "queue": 0, "detach_text": False}),
         ("--no-normalize --tap embedding", {"normalize": False, "beta": 1e-4}),
-        ("--tap final --text-weight 1 --detach-text", {"tap": "final", "beta": 3e-4}),
+        ("--tap final --text-weight 1 --detach-text", {"tap": "final"}),
     ],
 )
 def test_attach_chooses_what_is_left_out_and_the_run_says_what(toy, bases, tmp_path, cli, monkeypatch, flags, changes):
     run, drawn = tmp_path / "run", []
     said = cli(*arguments(toy, bases / "smolvlm", run, "--epochs", 1, "--cib", *flags.split()))
-    expected = {"tap": "embedding", "beta": 1e-3, "normalize": True, "detach_text": True, "queue": 64} | changes
+    expected = {"tap": "embedding", "beta": 3e-4, "normalize": True, "detach_text": True, "queue": 64} | changes
     used = json.loads((run / "run.json").read_text())["cib"]
     assert {name: used[name] for name in expected} == expected
     assert f"CIB({', '.join(f'{name}={value!r}' for name, value in expected.items())}," in said

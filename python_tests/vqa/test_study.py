@@ -9,7 +9,10 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+import cibext
+
 from ..backbones import chat
+from ..backbones.families import build
 from ..conftest import ROOT
 
 ASKED = {"plane": "what plane is this picture?", "organ": "what organ?", "modality": "what is the modality?"}
@@ -29,6 +32,14 @@ def test_the_manual_shows_the_committed_results(example, script, file):
         assert table in page
 
 
+def test_the_default_beta_is_the_one_that_validation_chose(example):
+    result = json.loads((ROOT / "benchmarks/results/study-cib.json").read_text(encoding="utf-8"))
+    beta = cibext.attach(build("idefics3")[0]).cib.beta
+    assert beta == example("study_cib").default_beta(result["real"])
+    by_default = [own for key in ("attention", "planted") for name, own in result[key].items() if name == "CIB"]
+    assert [log["beta"] for own in by_default for log in own["logs"]] == pytest.approx([beta] * 6)
+
+
 @pytest.fixture
 def med(example, tmp_path, monkeypatch):
     """A folder like VQA-Med's, with tiny models under the studies' names."""
@@ -44,6 +55,17 @@ def med(example, tmp_path, monkeypatch):
         rows += [{"image": f"{i}.jpg", "question": q, "answer": "ab"[i % 2], "question_type": t} for t, q in asked]
     data.write(tmp_path / "questions.csv", rows)
     return tmp_path
+
+
+def test_the_parts_share_no_image_and_the_planted_ones_are_among_them(example, med, monkeypatch):
+    planted = example("_planted")
+    monkeypatch.setattr(planted, "IMAGES", {"train": 10, "validation": 10, "test": 20})
+    monkeypatch.setattr(planted, "FEWER_IMAGES", {"validation": 3, "test": 5})
+    real, fewer = (
+        {k: {row["image"] for row in v} for k, v in planted.make_parts(med, x).items()} for x in (False, True)
+    )
+    assert len(set.union(*real.values())) == 40 and all(fewer[part] <= real[part] for part in real)
+    assert fewer["agreeing"] == fewer["validation"] and [len(fewer[part]) for part in real] == [10, 3, 5]
 
 
 def test_a_planted_marker_tells_the_answer_only_in_training(example, med):
@@ -64,21 +86,31 @@ def test_a_planted_marker_tells_the_answer_only_in_training(example, med):
 @pytest.mark.filterwarnings("ignore:CIB")
 def test_the_study_of_cib_resumes_and_tests_only_what_validation_chose(example, med, monkeypatch, capsys):
     study = example("study_cib")
-    monkeypatch.setattr(example("_planted"), "IMAGES", {"train": 3, "validation": 2, "test": 3, "more": 2})
+    monkeypatch.setattr(example("_planted"), "IMAGES", {"train": 3, "validation": 3, "test": 3})
+    monkeypatch.setattr(example("_planted"), "FEWER_IMAGES", {"validation": 2, "test": 2})
     monkeypatch.setattr(study, "SEEDS", (0, 1))
-    here = SimpleNamespace(map=lambda job, runs, chunksize: list(map(job, runs)))
+    here = SimpleNamespace(map=lambda job, runs, _: list(map(job, runs)))
     monkeypatch.setattr(study.multiprocessing.get_context("spawn"), "Pool", lambda *_: nullcontext(here))
     study.main(["--data", ".", "--output", "out", "--no-test"])
     assert not list(med.glob("out/*test*"))
 
-    (med / "out/planted-noise_1-0.json").write_text('{"validation": 1000, "agreeing": 0}')
-    (med / "out/real-CIB-1.json").unlink()
+    for run in "planted-noise_1", "real-CIB_at_beta_0.0005":  # these win, and the largest beta loses
+        rescore(med / f"out/{run}-0.validation", 10)
+    rescore(med / "out/real-CIB_at_beta_0.001-0.validation", -10)
+    (med / "out/attention-CIB-1.train").unlink()
     capsys.readouterr()
     study.main(["--data", ".", "--output", "out"])
-    assert capsys.readouterr().out.count("on validation") == 1
-    results = json.loads((med / "out/results.json").read_text())["planted"]
-    assert "test" in results["noise, 1"] and "test" not in results["noise, 0.3"]
-    assert list(results["CIB"]["against"]) == ["plain", "noise, 1"]
+    said = capsys.readouterr().out
+    assert said.count("trained") == 1 and "on validation" not in said and "chooses 0.0005" in said
+    results = json.loads((med / "out/results.json").read_text())
+    assert [name for name, own in results["real"].items() if "test" not in own] == ["CIB at beta 0.0003"]
+    assert "test" in results["planted"]["noise, 1"] and "test" not in results["planted"]["noise, 0.3"]
+    assert list(results["planted"]["CIB"]["test"]["against"]) == ["plain", "noise, 1"]
+
+
+def rescore(path, score):
+    found = json.loads(path.read_text())
+    path.write_text(json.dumps(found | {"scores": [score] * len(found["scores"])}))
 
 
 @pytest.mark.slow

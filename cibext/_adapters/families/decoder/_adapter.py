@@ -20,8 +20,7 @@ from ._sequences import SequencePairing, refusal
 _VISUAL_IDS = ("image_token_id", "image_token_index", "video_token_id", "video_token_index")
 _IMAGE_INPUTS = ("pixel_values", "images", "image_hidden_states", "mm_encoder_outputs", "image_embeds", "image_patches")
 _IMAGE_PARTS = ("mm_", "vision_", "image_")  # LLaVA's authors keep these modules inside the decoder stack
-_BETAS = {"embedding": 1e-3, "final": 3e-4}  # for normalised tokens, up to `_FULL_BETA_WIDTH`
-_FULL_BETA_WIDTH = 768
+_BETA, _FULL_BETA_WIDTH = 3e-4, 768  # for normalised tokens; examples/study_cib.py chooses the beta
 _MORE_ROWS = (
     "The decoder got {} positions for {} input_ids. If the model expands each placeholder into its image's tokens, "
     "pass adapter=DecoderAdapter(model, visual_token_ids=[...]), and a batch that is not packed and has no "
@@ -117,7 +116,7 @@ class DecoderAdapter(Adapter):
     def defaults(self, model: nn.Module, tap: str, given: Mapping[str, Any]) -> dict[str, Any]:
         # Image tokens are many times the size of words, and compressing the words costs accuracy.
         wants_text = "text_weight" in given or given.get("visual_weight") == 0 or not self.can_train(model, tap)
-        return chosen_options(self.visual_dim, tap, given) | {"detach_text": not wants_text}
+        return chosen_options(self.visual_dim, given) | {"detach_text": not wants_text}
 
     def use_processor(self, processor: Any) -> None:
         self._roles.use_processor(processor)
@@ -164,7 +163,7 @@ class DecoderAdapter(Adapter):
         return torch.where(count > 0, count / total, 0)  # a step may have no label at all
 
 
-def chosen_options(width: int, tap: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def chosen_options(width: int, given: Mapping[str, Any]) -> dict[str, Any]:
     """Those that depend on a decoder's width alone."""
     chosen: dict[str, Any] = {"normalize": True, "detach_text": True}
     has_critic = given.get("terms", "full") in ("full", "alignment")
@@ -172,8 +171,8 @@ def chosen_options(width: int, tap: str, given: Mapping[str, Any]) -> dict[str, 
         chosen |= {"critic_embed": False, "critic_dim": 768}
         if given.get("density", "unit") == "unit" and not given.get("critic_embed"):  # or it is the paper's critic
             chosen["hidden_dim"] = 192
-    if given.get("normalize", True) and tap in _BETAS:  # the terms grow with the width
-        chosen["beta"] = _BETAS[tap] * min(1, math.sqrt(_FULL_BETA_WIDTH / width))
+    if given.get("normalize", True):  # the terms grow with the width
+        chosen["beta"] = _BETA * min(1, math.sqrt(_FULL_BETA_WIDTH / width))
     return chosen
 
 
