@@ -179,7 +179,7 @@ def tables(results: dict[str, dict[str, dict]]) -> list[str]:
         found.append([[heading, *columns], *rows])
     tokens = [["Model", "Width", "Tap", "Beta", "Gradient ratio", "`upper_v`, plain → CIB"]]
     for key, tap, names in ("real", "embedding", at_betas(*BETAS)), ("attention", "final", ["CIB"]):
-        for own in map(results[key].get, names):
+        for own in (results[key][name] for name in names):
             ends = " → ".join(f"{each['validation']['upper_v']:.0f}" for each in (results[key]["plain"], own))
             tokens.append(["256M", "576", tap, logged(own, "beta"), logged(own, "cib/gradient_ratio"), ends])
     wider = results["wider"]["CIB"]
