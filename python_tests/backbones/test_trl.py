@@ -77,7 +77,7 @@ def test_cib_adds_few_ops_to_a_steady_step_even_one_that_is_logged(layout, batch
         trainer = sft(
             *chat.smolvlm(), tmp_path, chat.dataset(layout), lora(), max_steps=4, per_device_train_batch_size=batch
         )
-        handle, step, counts = with_cib and cibext.attach(trainer), trainer.training_step, []
+        handle, step, counts = with_cib and cibext.attach(trainer, beta=1e-3), trainer.training_step, []
 
         def counted(*args, **kwargs):
             with Ops() as ops:

@@ -86,7 +86,7 @@ def test_the_third_releases_run_is_not_taken_for_one_with_todays_defaults(third_
     for flags in "--beta 1e-3", "--detach-text", "--queue 64", "--no-normalize", "--estimator-lr 1e-3":
         assert "holds another run" in cli(*train, "decoder", *flags.split(), status=2)
     assert "older cibext" not in cli(*train, "new")
-    assert options_of("new") == ("embedding", 1e-3, True, True, 64, 1e-3)
+    assert options_of("new") == ("embedding", 3e-4, True, True, 64, 1e-3)
 
 
 def test_the_third_releases_sweep_trains_what_it_lacks_with_its_own_defaults(third_release, scheduled_critic, cli):
